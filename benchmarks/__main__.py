@@ -7,7 +7,8 @@
 
 The suites are core, field, networks, layers, channels, ids and passes. Times are medians: device time on a
 GPU, wall time on a CPU. Each result is saved as its case ends; `python -m benchmarks.tables` shows them.
-Cases that stall jax.jit run only when named in full. The exit status is 1 if a case fails or disagrees.
+Where jax.jit stalls, a hand rewrite stands in unless the case is named in full. The exit status is 1 if a
+case fails or disagrees.
 """
 
 import argparse
@@ -95,21 +96,15 @@ def run(names: list[str], options: argparse.Namespace, runner: Runner) -> bool:
     on_gpu = machine.platform == "gpu"
     big = options.size == "big" if options.size else on_gpu
     seconds = options.seconds or (0.1 if on_gpu else 0.6)
-    settings = Settings(big, options.outside, seconds, options.candidates, options.measure)
-    stalling = [
-        name
-        for name in names
-        if machine.platform in workloads.CASES[name].stalls_on and name not in options.patterns
-    ]
+    named = frozenset(options.patterns)
+    settings = Settings(big, options.outside, seconds, options.candidates, options.measure, named)
     print(f"{machine.hardware}, JAX {machine.jax_version}; saving to {options.output}", flush=True)
-    if stalling:
-        print(f"Skipped unless named, because they stall jax.jit: {', '.join(stalling)}")
 
     torch_worker = Worker(options.timeout, {"JAX_PLATFORMS": "cpu"}) if options.torch else None
     sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     enzyme_worker = Worker(options.timeout, sharing) if options.enzyme else None
     all_well = True
-    for result in runner.run([name for name in names if name not in stalling], settings):
+    for result in runner.run(names, settings):
         if torch_worker and result.suite in ("core", "ids"):
             add_torch_time(result, torch_worker, settings)
         if enzyme_worker:

@@ -32,6 +32,8 @@ class Settings:
     budget_seconds: float
     candidates: bool = False
     measure: bool = False
+    patient: frozenset[str] = frozenset()
+    """The cases on which to wait for `jax.jit` even where it stalls."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,15 @@ def blank_result(name: str, settings: Settings, machine: Machine) -> Result:
 
 
 def prepare(name: str, settings: Settings) -> None:
-    """Compiles every contender, and compares its result with `jax.jit`'s."""
+    """Compiles every contender, and compares its result with `jax.jit`'s or else the hand rewrite's."""
     case, result = CASES[name], blank_result(name, settings, this_machine())
     program = case.build(settings.big)
     shapes = shapes_of(program.args)
     # The contenders share JAX's tracing caches: fill them first, or whoever comes first would pay for all.
     out_shapes = jax.eval_shape(program.fn, *shapes)
     contenders = _contenders(case, program, settings.outside and result.suite == "core")
+    if result.machine.platform in case.stalls_on and name not in settings.patient:
+        del contenders["jit"]
     report = graphopt.explain(
         graphopt.optimize(lambda *args: program.fn(*args), numerics=case.numerics), *shapes
     )
@@ -81,17 +85,19 @@ def prepare(name: str, settings: Settings) -> None:
         result.contenders[label] = Measurement(None, compile_seconds, memory and memory.temp_size_in_bytes)
 
     args = on_device(program.args)
-    want = compiled["jit"](*args)
-    precise = functools.cache(lambda: agreement.run_precisely(program.fn, args))
-    step = coarsest_step(contenders["jit"].trace(*shapes).jaxpr)
-    for label in compiled.keys() - {"jit"}:
+    reference, fn = ("jit", program.fn) if "jit" in compiled else ("by_hand", program.by_hand)
+    assert fn is not None, f"{name} stalls jax.jit, so it needs a hand rewrite"
+    want = compiled[reference](*args)
+    precise = functools.cache(lambda: agreement.run_precisely(fn, args))
+    step = coarsest_step(contenders[reference].trace(*shapes).jaxpr)
+    for label in compiled.keys() - {reference}:
         result.contenders[label].agreement = agreement.compare(
             compiled[label](*args), want, precise, case.numerics, step
         )
 
     result.rules = dict(Counter(entry.rule for entry in report.applied))
     programs = {label: hlo.canonical(each.as_text()) for label, each in compiled.items()}
-    result.same_program = programs["graphopt"] == programs["jit"]
+    result.same_program = programs["graphopt"] == programs.get("jit")
     result.same_as_measured = programs["graphopt"] == programs.get("graphopt_measured")
     result.least_bytes = sum(
         leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((shapes, out_shapes))

@@ -46,11 +46,17 @@ def _speedup(result: Result) -> float:
     return 1.0 if result.same_program else result.speedup() or 1.0
 
 
+def _stalls(result: Result) -> bool:
+    return "by_hand" in result.contenders and "jit" not in result.contenders
+
+
 def _outcome(result: Result) -> str:
     if result.problem:
         return "**failed**" if result.failure else "**disagrees**"
     if result.same_program:
         return "tie"
+    if _stalls(result):
+        return f"{_ratio(result.speedup(over='by_hand'))} of by hand"
     return _ratio(_speedup(result)) + (" (loss)" if _speedup(result) < 1 - NOISE else "")
 
 
@@ -82,7 +88,7 @@ def _peak_memory(result: Result) -> str:
 
 
 COLUMNS: dict[str, Callable[[Result], str]] = {
-    "jax.jit": lambda result: _duration(result.seconds("jit")),
+    "jax.jit": lambda result: "stalls" if _stalls(result) else _duration(result.seconds("jit")),
     "graphopt": lambda result: _duration(result.seconds("graphopt")),
     "speed-up": _outcome,
     "vjp outside": lambda result: _ratio(result.speedup("graphopt_outside", over="jit_outside")),
@@ -109,10 +115,13 @@ def table(results: Sequence[Result]) -> str:
 
 def totals(results: Sequence[Result]) -> str:
     """A sentence that names the machine and counts the wins, ties and losses."""
-    speedups = [_speedup(result) for result in results if not result.problem]
+    sound = [result for result in results if not result.problem]
+    speedups = [_speedup(result) for result in sound if not _stalls(result)]
     wins, losses = sum(s > 1 + NOISE for s in speedups), sum(s < 1 - NOISE for s in speedups)
     counts = [f"{wins} faster", f"{len(speedups) - wins - losses} within {NOISE:.0%}", f"{losses} slower"]
-    if failed := len(results) - len(speedups):
+    if stalled := len(sound) - len(speedups):
+        counts.append(f"{stalled} where `jax.jit` stalls")
+    if failed := len(results) - len(sound):
         counts.append(f"{failed} failed")
     versions = " and ".join(sorted({result.machine.jax_version for result in results}))
     size = "big" if results[0].big else "small"

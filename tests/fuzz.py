@@ -3,7 +3,7 @@
 Each program has a seed of its own, counted up from --seed, which gives the same program as long as the
 steps in tests/program_steps/ are the same. Every tenth is compiled and run both ways. The rest are
 evaluated by XLA's constant folder where it can, which is several times cheaper, and are compiled only if
-the results differ. Any candidate may be forced but the Pallas kernels, which have their own tests.
+the results differ. On a GPU all are compiled, and the Pallas kernels are among the candidates forced.
 """
 
 import argparse
@@ -90,7 +90,7 @@ def describe_failure(seed, kinds, verdict, *, verbose):
 def run(seeds, seconds, kinds=STEPS):
     verdicts, reached, compiled, deadline = Counter(), Counter(), 0, time.monotonic() + seconds
     for seed in seeds:
-        folded = len(seeds) > 1 and seed % COMPILE_EVERY > 0
+        folded = len(seeds) > 1 and seed % COMPILE_EVERY > 0 and jax.default_backend() == "cpu"
         verdict, rules, _ = outcome(case_for(seed, kinds=kinds), folded=folded)
         verdicts[verdict] += 1
         reached.update(rules)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from benchmarks.case import Case, Peer, Program, chain, with_training
+from benchmarks.case import Case, Function, Peer, Program, chain, with_training
 from benchmarks.convolution import Convolution
 from benchmarks.inputs import Normal
 
@@ -66,8 +67,12 @@ def interp(big: bool, linear: bool) -> Program:
 
 def interp_sum_gradient(big: bool) -> Program:
     """The gradient of the interpolated image's sum."""
-    interpolate = interp(big, linear=True).fn
-    return Program(jax.grad(lambda image: interpolate(image).sum()), (IMAGE,))
+    grid = sample_grid()
+
+    def gradient(fence: Function) -> Function:
+        return jax.grad(lambda image: bilinear(image, *fence(grid), linear=True).sum())
+
+    return Program(gradient(lambda points: points), (IMAGE,), gradient(jax.lax.optimization_barrier))
 
 
 def warp(big: bool) -> Program:
@@ -88,11 +93,20 @@ def draw_ids(distribution: str, count: int, size: int) -> np.ndarray:
     return np.asarray(draw[distribution](), np.int32)
 
 
+def in_float32(fn: Function, values: Normal) -> Function | None:
+    """The usual hand rewrite of a sum of half-precision `values`."""
+
+    def widened(*args: Array) -> Any:
+        wide = (arg.astype(np.float32) if arg.dtype == values.dtype else arg for arg in args)
+        return fn(*wide).astype(values.dtype)
+
+    return None if values.dtype == "float32" else widened
+
+
 def segment_sum(values: Normal, segments: int, ids: str) -> Program:
     fn = partial(jax.ops.segment_sum, num_segments=segments)
-    return Program(
-        fn, (values, draw_ids(ids, values.shape[0], segments)), peer=Peer("segment_sum", (segments,))
-    )
+    args = values, draw_ids(ids, values.shape[0], segments)
+    return Program(fn, args, in_float32(fn, values), peer=Peer("segment_sum", (segments,)))
 
 
 def segment_rows(big: bool, width: int, dtype: str, ids: str = "uniform") -> Program:
@@ -115,7 +129,7 @@ def embedding_gradient(big: bool, dtype: str, ids: str = "zipf") -> Program:
         return jax.vjp(lambda t: t[tokens], table)[1](cotangent)[0]
 
     args = Normal((vocabulary, 512), dtype), tokens, Normal((count, 512), dtype)
-    return Program(fn, args, peer=Peer("embedding_gradient"))
+    return Program(fn, args, in_float32(fn, args[0]), peer=Peer("embedding_gradient"))
 
 
 def tiled_reach(big: bool) -> Program:
