@@ -45,7 +45,9 @@ def _drawer(max_steps, kinds):
 def case_for(seed, max_steps=MAX_STEPS, kinds=STEPS):
     """Drawn from random bytes, since Hypothesis's own search repeats parts of earlier examples."""
     feed, drawn = _drawer(max_steps, tuple(kinds))
-    feed(random.Random(seed).randbytes(8192))
+    stream = random.Random(seed)
+    while not drawn:  # Hypothesis rejects some bytes
+        feed(stream.randbytes(8192))
     return drawn.pop()
 
 

@@ -57,7 +57,7 @@ def test_a_rewrite_that_cannot_be_lowered_falls_back(bad, keeps_others, in_loop)
         lowered = graphopt.optimize(fn, rules=[bad, use_log1p]).lower(X)
     result = lowered.compile()(X)
     jax.effects_barrier()
-    assert len(warned) == len(calls) == 1
+    assert [each.category for each in warned].count(GraphoptWarning) == len(calls) == 1
     assert ("log_plus_one" in lowered.as_text()) == keeps_others
     assert_close(result, fn(X))
 

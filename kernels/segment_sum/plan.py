@@ -9,10 +9,12 @@ import numpy as np
 THREADS = 128
 _TYPES = ("float32", "float16", "bfloat16")
 
-# From a simpler kernel, of one block a segment and no tree, on an H200: the share of the bandwidth that it
-# reached, and the time that a block took over each row. The rest are guesses.
-_EFFICIENCY, _ROW_SECONDS = 0.85, 0.09e-6
-_BLOCK_SECONDS, _LAUNCH_SECONDS = 1e-9, 2e-6
+# Fitted on an H200: the share of the bandwidth that the kernel reaches, and, with the GPU full, the time
+# that each block and each load adds by waiting on memory. The tail is the longest block's.
+_EFFICIENCY, _BLOCK_SECONDS, _LOAD_SECONDS = 0.85, 0.88e-9, 0.088e-9
+_TAIL_SECONDS, _LAUNCH_SECONDS = 8e-6, 1.5e-6
+# The most columns that a thread sums.
+_MAX_COLUMNS = 8
 
 
 class Problem(NamedTuple):
@@ -22,31 +24,50 @@ class Problem(NamedTuple):
     dtype: np.dtype[Any]
 
 
+class Strip(NamedTuple):
+    """The columns that one block sums: each thread loads `loads` vectors of `vector` neighbours."""
+
+    vector: int
+    loads: int
+
+    @property
+    def columns(self) -> int:
+        return THREADS * self.vector * self.loads
+
+
 @dataclass(frozen=True)
 class Tuning:
     # How many entries of one level of the tree make an entry of the next.
-    fan: int = 64
-    # How many rows a thread has in flight.
-    unroll: int = 8
-    # The most that a thread loads at once.
-    vector_bytes: int = 16
+    fan: int = 128
+    # How many rows a thread has in flight; by default, eight narrow ones or four wide.
+    unroll: int | None = None
+    ahead: bool = True
 
     def __post_init__(self) -> None:
-        if self.fan < 2 or self.unroll < 1 or self.vector_bytes not in (4, 8, 16):
-            raise ValueError(f"fan must be 2 or more, unroll 1 or more, and vector_bytes 4, 8 or 16: {self}")
+        if self.fan < 2 or (self.unroll is not None and self.unroll < 1):
+            raise ValueError(f"fan must be 2 or more, and unroll 1 or more: {self}")
 
-    def vector(self, width: int, itemsize: int) -> int:
-        """How many columns a thread holds: aligned in every row, and with few columns summed twice."""
-        sizes = [size for size in (8, 4, 2) if size * itemsize <= self.vector_bytes and width % size == 0]
-        fitting = (size for size in sizes if -width % (THREADS * size) <= width // 8)
-        return next(fitting, 1)
+    def rows_in_flight(self, strip: Strip) -> int:
+        return self.unroll or (8 if strip.columns <= 2 * THREADS else 4)
 
     def levels(self, count: int) -> list[int]:
         """How many entries each level has, from the rows up."""
         counts = [count]
-        while counts[-1] > 4 * self.fan:
+        while counts[-1] > 2 * self.fan:
             counts.append(counts[-1] // self.fan)
         return counts
+
+
+def strip_for(width: int, itemsize: int) -> Strip:
+    """The fewest blocks, and then loads, whose vectors are aligned and that sum few columns twice."""
+    strips = [
+        Strip(vector, loads)
+        for vector in (8, 4, 2, 1)
+        if vector * itemsize <= 16 and width % vector == 0
+        for loads in range(1, _MAX_COLUMNS // vector + 1)
+    ]
+    fitting = [s for s in strips if s.columns <= width and -width % s.columns <= width // 8] or [Strip(1, 1)]
+    return min(fitting, key=lambda strip: (math.ceil(width / strip.columns), strip.columns, strip.loads))
 
 
 def refusal(problem: Problem) -> str | None:
@@ -63,11 +84,12 @@ def refusal(problem: Problem) -> str | None:
 def seconds(problem: Problem, bandwidth: float) -> float:
     """Estimated device time, without the sort, for whichever ids are worst."""
     count, width, segments, dtype = problem
-    tuning, padded = Tuning(), max(width, THREADS)
-    levels = tuning.levels(count)
-    passes = 1 if padded == width else 3
-    traffic = padded * (passes * (count + segments) * dtype.itemsize + 12 * sum(levels[1:])) + 8 * count
-    strips = math.ceil(padded / (THREADS * tuning.vector(padded, dtype.itemsize)))
-    blocks = (segments + sum(levels[1:2])) * strips * _BLOCK_SECONDS
-    longest = (2 * tuning.fan * (len(levels) - 1) + levels[-1]) * _ROW_SECONDS
-    return (len(levels) + 2) * _LAUNCH_SECONDS + max(traffic / (_EFFICIENCY * bandwidth), blocks) + longest
+    padded, levels = max(width, THREADS), Tuning().levels(count)
+    rows = (count + segments) * dtype.itemsize
+    memory = (padded * (rows + 8 * sum(levels[1:])) + 4 * count) / (_EFFICIENCY * bandwidth)
+    strip = strip_for(padded, dtype.itemsize)
+    waiting = (segments + sum(levels[1:2])) * _BLOCK_SECONDS + count * _LOAD_SECONDS
+    waiting *= math.ceil(padded / strip.columns)
+    padding = 0 if padded == width else 2 * (padded + width) * rows / bandwidth
+    bounds = 8 * (count + segments) / bandwidth + (len(levels) + 3) * _LAUNCH_SECONDS
+    return math.pow(memory**4 + waiting**4, 1 / 4) + _TAIL_SECONDS + padding + bounds

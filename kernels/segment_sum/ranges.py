@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from graphopt.kernels.segment_sum.plan import THREADS, Tuning
+from graphopt.kernels.segment_sum.plan import THREADS, Tuning, strip_for
 
 Ref = Any
 
@@ -19,57 +19,70 @@ Ref = Any
 def sum_ranges(
     levels: Sequence[Array],
     order: Array | None,
-    bounds: Array,
-    step: int,
+    lows: Array,
+    highs: Array,
     dtype: DTypeLike,
     empty: float,
     tuning: Tuning,
 ) -> Array:
-    """`empty + levels[0][order[low:high]].sum(0)`, for every `step`th pair of neighbours in `bounds`."""
-    ranges, width = (len(bounds) - 2) // step + 1, levels[0].shape[1]
-    vector = tuning.vector(width, levels[0].dtype.itemsize)
-    strip, fan = THREADS * vector, np.int32(tuning.fan)
-    strips = np.int32(pl.cdiv(width, strip))
-    layout = plgpu.Layout.WG_STRIDED((strip,), vec_size=vector)
+    """`empty + levels[0][order[low:high]].sum(0)`, for each pair of `lows` and `highs`."""
+    width = levels[0].shape[1]
+    strip = strip_for(width, levels[0].dtype.itemsize)
+    strips, fan = np.int32(pl.cdiv(width, strip.columns)), np.int32(tuning.fan)
+    unroll = tuning.rows_in_flight(strip)
+    # Columns are counted in vectors, so that any offset is aligned.
+    row_shape, shape = (width // strip.vector, strip.vector), (THREADS * strip.loads, strip.vector)
+    layout = plgpu.Layout.WG_STRIDED(shape, vec_size=strip.vector)
 
-    def sum_segments(levels: Sequence[Ref], order: Ref | None, bounds: Ref, out: Ref) -> None:
+    def sum_segments(levels: Sequence[Ref], order: Ref | None, lows: Ref, highs: Ref, out: Ref) -> None:
         block = lax.axis_index("block")
         number = lax.div(block, strips)
         # A ragged last strip moves left. Two blocks then write the same bits to the columns that they share.
-        columns = pl.ds(lax.min(lax.rem(block, strips) * strip, np.int32(width - strip)), strip)
-        nothing = plgpu.layout_cast(jnp.full((strip,), empty, jnp.float32), layout)
+        start = lax.min(lax.rem(block, strips) * shape[0], np.int32(row_shape[0] - shape[0]))
+        nothing = plgpu.layout_cast(jnp.full(shape, empty, jnp.float32), layout)
 
         def add_entries(total: Array, level: int, low: Array, high: Array, gap: tuple[Array, Array]) -> Array:
             """Adds the entries from `low` to `high`, but for those in the gap."""
             skipped = gap[1] - gap[0]
             stop = high - skipped
 
-            def load(place: Array) -> Array:
-                entry = lax.select(place < gap[0], place, place + skipped)
-                row = levels[level].at[entry if level or order is None else order[entry], columns]
-                loaded: Array = plgpu.load(row, layout=layout, optimized=False)
-                return loaded
+            def places_in(batch: Array | int) -> list[Array]:
+                return [low + batch * unroll + k for k in range(unroll)]
 
-            def add_batch(batch: Array, total: Array) -> Array:
+            def row_at(place: Array) -> Array:
                 # Places past the end read the last row again, so that no branch comes between the loads.
-                places = [low + batch * tuning.unroll + k for k in range(tuning.unroll)]
-                rows = [load(lax.min(place, stop - 1)) for place in places]
+                place = lax.min(place, stop - 1)
+                entry = lax.select(place < gap[0], place, place + skipped)
+                return entry if level or order is None else order[lax.max(entry, np.int32(0))]
+
+            ahead = tuning.ahead and level == 0 and order is not None
+
+            def add_batch(batch: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+                total, found = carry
+                places = places_in(batch)
+                rows = [
+                    plgpu.load(levels[level].at[row, pl.ds(start, shape[0])], layout=layout, optimized=False)
+                    for row in (found if ahead else map(row_at, places))
+                ]
+                found = [row_at(place) for place in places_in(batch + 1)] if ahead else []
                 for place, row in zip(places, rows, strict=True):
                     total += lax.select(place < stop, row.astype(jnp.float32), nothing)
-                return total
+                return total, found
 
-            batches = lax.div(stop - low + (tuning.unroll - 1), np.int32(tuning.unroll))
-            result: Array = lax.fori_loop(np.int32(0), batches, add_batch, total)
+            batches = lax.div(stop - low + (unroll - 1), np.int32(unroll))
+            first = [row_at(place) for place in places_in(0)] if ahead else []
+            result: Array = lax.fori_loop(np.int32(0), batches, add_batch, (total, first))[0]
             return result
 
-        total, low, high = nothing, bounds[number * step], bounds[number * step + 1]
+        total, low, high = nothing, lows[number], highs[number]
         for level in range(len(levels) - 1):
             above_low = lax.div(low + (fan - 1), fan)
             above_high = lax.max(lax.div(high, fan), above_low)
             total = add_entries(total, level, low, high, (above_low * fan, above_high * fan))
             low, high = above_low, above_high
         total = add_entries(total, len(levels) - 1, low, high, (high, high))
-        out[number, columns] = total.astype(dtype)
+        # `high` is never negative. If LLVM shares the loads' offset, it forgets that the store is aligned.
+        out[number, pl.ds(start + lax.min(high, np.int32(0)), shape[0])] = total.astype(dtype)
 
     # Threads share nothing, so they need no barriers. Lane semantics skips layout inference.
     parameters = plgpu.CompilerParams(
@@ -77,9 +90,9 @@ def sum_ranges(
     )
     result: Array = plgpu.kernel(
         sum_segments,
-        out_type=jax.ShapeDtypeStruct((ranges, width), dtype),
-        grid=(ranges * int(strips),),
+        out_type=jax.ShapeDtypeStruct((len(lows), *row_shape), dtype),
+        grid=(len(lows) * int(strips),),
         grid_names=("block",),
         compiler_params=parameters,
-    )(list(levels), order, bounds)
-    return result
+    )([level.reshape(-1, *row_shape) for level in levels], order, lows, highs)
+    return result.reshape(-1, width)

@@ -33,20 +33,20 @@ def segment_sum(
         first, last = ids[: entries * fan : fan], ids[fan - 1 : entries * fan : fan]
         starts = fan * lax.iota(np.int32, entries)
         ends = jnp.where((first == last) & (first >= 0) & (first < segments), starts + fan, starts)
-        pairs = jnp.stack([starts, ends], 1).ravel()
-        levels.append(sum_ranges(levels, order, pairs, 2, np.float32, empty, tuning))
-    bounds = _bounds(ids, segments)
-    return sum_ranges(levels, order, bounds, 1, dtype, empty, tuning)[:, :width]
+        levels.append(sum_ranges(levels, order, starts, ends, np.float32, empty, tuning))
+    return sum_ranges(levels, order, *_bounds(ids, segments), dtype, empty, tuning)[:, :width]
 
 
-def _bounds(ids: Array | np.ndarray, segments: int) -> Array:
-    """Where each segment starts, and the last ends. With no loop the search fuses, and equal ones merge."""
+def _bounds(ids: Array | np.ndarray, segments: int) -> tuple[Array, Array]:
+    """Where each segment starts and ends. The first and last of each run of ids write their places."""
     if isinstance(ids, np.ndarray):
-        return jnp.asarray(np.searchsorted(ids, np.arange(segments + 1)), np.int32)
-    limits = lax.iota(np.int32, segments + 1)
-    found = jnp.zeros_like(limits)
-    for bit in reversed(range(len(ids).bit_length())):
-        further = jnp.minimum(found + np.int32(2**bit), np.int32(len(ids)))
-        last = ids.at[further - 1].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        found = jnp.where(last < limits, further, found)
-    return found
+        found = np.searchsorted(ids, np.arange(segments + 1)).astype(np.int32)
+        return jnp.asarray(found[:-1]), jnp.asarray(found[1:])
+    places, outside = lax.iota(np.int32, len(ids)), np.int32(-1)
+
+    def mark(neighbours: Array, values: Array) -> Array:
+        at = jnp.zeros(segments, np.int32).at[jnp.where(ids == neighbours, outside, ids)]
+        return at.set(values, mode="drop", wrap_negative_indices=False)
+
+    before, after = (lax.pad(ids, outside, [(shift, -shift, 0)]) for shift in (1, -1))
+    return mark(before, places), mark(after, places + 1)

@@ -3,7 +3,7 @@
 import math
 
 from graphopt.engine.patterns import Op, Var
-from graphopt.engine.rules import Replacement, Site, rule
+from graphopt.engine.rules import Replacement, Site, require, rule
 from graphopt.ir import ops
 from graphopt.ir.graph import Value
 from graphopt.rewrites.broadcast.view import NO_GAIN, Run, expand
@@ -24,6 +24,10 @@ def concatenation_as_broadcast(x: Value, site: Site) -> Replacement | None:
     node = site.node
     if any(part is not x for part in node.inputs):
         return None
+    require(
+        site.options.numerics != "strict" or x.dtype.kind != "c",
+        "XLA would sum complex copies by multiplying, which makes NaN of an infinity",
+    )
     axis = node.params["dimension" if node.op == "concatenate" else "axis"]
     before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
     return _as_view(x, [Run(before, False), Run(len(node.inputs), True), Run(after, False)], site)

@@ -11,6 +11,7 @@ from graphopt.ir import ops
 from graphopt.ir.graph import Node, Value
 from graphopt.rewrites.indexing.additions import can_collide, is_scatter_add, is_zero
 from graphopt.rewrites.indexing.index_map import IndexMap
+from graphopt.rewrites.indexing.ordered import key_type
 from graphopt.rewrites.indexing.structure import Grid, stride_of
 from graphopt.rewrites.precision import HALF_TYPES, accumulator
 
@@ -110,22 +111,23 @@ def sorted_sum(found: IndexMap, site: Site, sorting: bool) -> float:
 
 def _sort(found: IndexMap, target: Target) -> float:
     """This scatter's share of a sort that all those with the same indices and rows use."""
-    each = found.points * (150 if target.is_cpu else 0.075) * NANOSECOND
+    passes = key_type(found).itemsize
+    radix = (3 + 3 * passes) * target.launch + found.points * (0.005 + 0.008 * passes) * NANOSECOND
+    each = max(found.points * 150 * NANOSECOND, 10 * target.launch) if target.is_cpu else radix
     # A wide search would be quadratic in the number of scatters, and the share is negligible by then.
     users = itertools.islice(found.indices.users, 16)
     sharing = sum(
         user.op == found.node.op and user.inputs[0].shape[:1] == found.operand.shape[:1] for user in users
     )
-    return max(each, 10 * target.launch) / max(1, sharing)
+    return each / max(1, sharing)
 
 
 def fixed_order(found: IndexMap, site: Site, sorting: bool) -> float:
-    """A sort, a few passes over the updates, and rounds on ever fewer of them. It has not been measured."""
-    wide = found.data.size * accumulator(found.operand.dtype).itemsize
-    rounds = math.ceil(math.log(found.points, 16))
-    return (
-        sorted_sum(found, site, sorting) + 4 * wide / site.target.bandwidth + 3 * rounds * site.target.launch
-    )
+    """On a GPU: a sort, five or six passes over the updates, and rounds on ever fewer of them."""
+    target, wide = site.target, found.data.size * accumulator(found.operand.dtype).itemsize
+    rounds = 3 * math.ceil(math.log(found.points, 16)) * target.launch
+    summing = (5.5 * wide + 2 * found.operand.nbytes) / target.bandwidth + found.points * 0.015 * NANOSECOND
+    return (_sort(found, target) if sorting else 0.0) + summing + rounds + transposing(found, target)
 
 
 def around_kernel(found: IndexMap, site: Site, sorting: bool) -> float:

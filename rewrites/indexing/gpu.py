@@ -5,10 +5,10 @@ import numpy as np
 from jax import Array
 
 from graphopt.engine.patterns import Form
-from graphopt.engine.rules import Replacement, Site, candidate, refuse_if, require
+from graphopt.engine.rules import Replacement, Site, candidate, refuse_if
 from graphopt.kernels import segment_sum as kernel
 from graphopt.rewrites.indexing import cost
-from graphopt.rewrites.indexing.additions import can_collide, empty_sum, is_zero, plus_sums
+from graphopt.rewrites.indexing.additions import can_collide, empty_sum, is_zero, must_be_ordered, plus_sums
 from graphopt.rewrites.indexing.index_map import IndexMap
 from graphopt.rewrites.indexing.ordered import Ordering
 
@@ -27,9 +27,6 @@ def segment_sum_kernel(access: IndexMap, site: Site) -> Replacement | None:
     refuse_if(site.target.kernel_refusal)
     problem = kernel.Problem(access.points, access.width, access.rows, access.operand.dtype)
     refuse_if(kernel.refusal(problem))
-    require(
-        site.options.select == "always", 'it has not been run on a GPU, so only select="always" offers it'
-    )
     ordering, empty = Ordering.of(access, site), float(empty_sum(access, site))
     dtype = problem.dtype if is_zero(access.operand, site) else np.dtype(np.float32)
 
@@ -47,4 +44,4 @@ def segment_sum_kernel(access: IndexMap, site: Site) -> Replacement | None:
     seconds = kernel.seconds(problem, site.target.bandwidth) + cost.around_kernel(
         access, site, ordering.sorts
     )
-    return Replacement(build, node.inputs, reason, seconds)
+    return Replacement(build, node.inputs, reason, seconds, required=must_be_ordered(access, site))

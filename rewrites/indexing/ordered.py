@@ -20,6 +20,11 @@ class Sorted(NamedTuple):
     order: Any
 
 
+def key_type(access: IndexMap) -> np.dtype[Any]:
+    """The narrowest type that holds every row and the one past the end: a radix sort takes a pass a byte."""
+    return np.min_scalar_type(access.rows) if access.rows < 2**16 else np.dtype(np.int32)
+
+
 @dataclass(frozen=True)
 class Ordering:
     access: IndexMap
@@ -57,7 +62,8 @@ class Ordering:
         rows = access.or_past_end(access.locate(indices))
         if self.sorts:
             points = jnp.zeros_like(rows) + lax.iota(np.int32, access.points)
-            return Sorted(*lax.sort((rows, points), num_keys=1, is_stable=True))
+            keys, points = lax.sort((rows.astype(key_type(access)), points), num_keys=1, is_stable=True)
+            return Sorted(keys.astype(np.int32), points)
         return Sorted(rows if access.clamps else jnp.where(indices.ravel() < 0, np.int32(-1), rows), None)
 
     def in_order(self, points: Array, order: Any) -> Array:

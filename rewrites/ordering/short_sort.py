@@ -11,7 +11,7 @@ from graphopt.engine.patterns import Form
 from graphopt.engine.rules import Replacement, Site, candidate, require
 from graphopt.engine.target import MICROSECOND, NANOSECOND
 from graphopt.ir.graph import Value
-from graphopt.rewrites.contraction.structure import Spread, fill_of
+from graphopt.rewrites.contraction.structure import Spread
 from graphopt.rewrites.ordering.sort import Sort, ordinal
 
 # Both rules write out their comparisons, so these bound the time to compile.
@@ -27,7 +27,7 @@ def sorting_network(sort: Sort, site: Site) -> Replacement | None:
         return None
     sort.require_plain_order()
     require(len(sort.span) <= MAX_PLACES, f"more than {MAX_PLACES} places of the result are read")
-    before_nans = _before_spreading_nans(sort, site)
+    before_nans = _before_spreading_nans(sort)
 
     def build(*operands: Array) -> list[Array]:
         columns = [_unstack(operand, sort.axis) for operand in operands]
@@ -49,10 +49,13 @@ def sorting_network(sort: Sort, site: Site) -> Replacement | None:
     return Replacement(build, operands, reason, _overhead(site) + seconds)
 
 
-def _before_spreading_nans(sort: Sort, site: Site) -> Value | None:
+def _before_spreading_nans(sort: Sort) -> Value | None:
     """Reads the key of a quantile, `where(any(isnan(x)), nan, x)`, whose `any` can join the network."""
     node = sort.key.made_by("select_n")
-    if node is None or len(node.inputs) != 3 or (fill := fill_of(node.inputs[2], site.facts)) == fill:
+    if node is None or len(node.inputs) != 3:
+        return None
+    fill = Spread.read(node.inputs[2], through=("convert_element_type",)).base.literal
+    if fill is None or not np.isnan(fill).all():
         return None
     flags, x = Spread.read(node.inputs[0]), node.inputs[1]
     reduction = flags.base.made_by("reduce_or")
