@@ -20,7 +20,7 @@ from graphopt.rewrites.precision import accumulator
 
 MAX_MASKED_ROWS = 64
 # A table up to the first size is copied until it has the second, or too few updates are left for each place.
-MAX_TABLE_BYTES, COPIES_BYTES = 2**14, 2**19
+MAX_TABLE_BYTES, COPIES_BYTES = 2**14, 2**22
 MIN_UPDATES_PER_PLACE = 8
 
 
@@ -69,19 +69,21 @@ def scatter_add_into_copies(access: IndexMap, site: Site) -> Replacement | None:
     wanted = min(COPIES_BYTES // nbytes, access.points // (MIN_UPDATES_PER_PLACE * access.rows))
     copies = 2 ** max(1, wanted.bit_length() - 1)
     at, rows, nothing = access.axis, access.rows, empty_sum(access, site)
+    # With a row's copies side by side, equal ids coalesce. But then they must be many, or a hot row queues.
+    side_by_side = copies * nbytes >= rows * MAX_TABLE_BYTES
 
     def build(operand: Array, indices: Array, updates: Array) -> Array:
         # The copy goes by position and not by id, so that even equal ids are spread over all of them.
         located, values = access.locate(indices), addends(access, updates)
-        places = (lax.iota(np.int32, access.points) & (copies - 1)) * rows + located.rows
+        copy = lax.iota(np.int32, access.points) & (copies - 1)
+        places = located.rows * copies + copy if side_by_side else copy * rows + located.rows
         if located.valid is not None:
             places = jnp.where(located.valid, places, np.int32(copies * rows))
         before, after = values.shape[:at], values.shape[at + 1 :]
         table = jnp.full((*before, copies * rows, *after), nothing)
         table = access.at(table, places).add(values, mode="drop", wrap_negative_indices=False)
-        return plus_sums(
-            access, site, operand, _total(table.reshape(*before, copies, rows, *after), at, nothing)
-        )
+        table = table.reshape(*before, *((rows, copies) if side_by_side else (copies, rows)), *after)
+        return plus_sums(access, site, operand, _total(table, at + side_by_side, nothing))
 
     reason = (
         f"the updates are spread over {copies:,} copies of the table, so that atomic additions do not queue"

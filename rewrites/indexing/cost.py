@@ -56,6 +56,9 @@ def _unhindered(found: IndexMap, site: Site, columns: int) -> float:
     if found.is_gather:
         # Indices computed at run time fuse into the gather, however many there are.
         stored = 4 * starts * columns if site.facts.is_constant(found.indices) else 0
+        # But on a GPU, XLA finds a gather by several too dear to repeat for each user, and stores its result.
+        if not target.is_cpu and columns > 1 and found.width == 1 and len(found.data.users) > 1:
+            stored += found.data.nbytes
         each = (0.5 if target.is_cpu else 0.001) * NANOSECOND
         return target.launch + pieces * each + (2 * stored + found.data.nbytes) / target.bandwidth
     traffic = (16 * starts * columns + found.data.nbytes + _preparing(found)) / target.bandwidth
@@ -155,6 +158,14 @@ def into_copies(found: IndexMap, site: Site, table_bytes: int) -> float:
     target = site.target
     scatter = max(_unhindered(found, site, columns=1), _queueing(found, target, table_bytes))
     return scatter + 2 * target.launch + 2 * table_bytes / target.bandwidth + transposing(found, target)
+
+
+def packed(found: IndexMap, site: Site, slots: int) -> float:
+    """One scatter with rows `slots` times as long, and the passes that clear its table and add it up."""
+    target = site.target
+    longer = (slots - 1) * found.data.size * (4 / target.bandwidth + 0.001 * NANOSECOND)
+    table = 2 * target.launch + (3 * slots + 1) * 4 * found.operand.size / target.bandwidth
+    return access(found, site, columns=1) + longer + table + transposing(found, target)
 
 
 def transposed_scatter(found: IndexMap, target: Target) -> float:

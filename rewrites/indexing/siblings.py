@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from graphopt.engine.patterns import Op
 from graphopt.engine.rules import Replacement, Site, candidate
 from graphopt.ir import ops
-from graphopt.ir.graph import Node, Value
+from graphopt.ir.graph import Value
 from graphopt.rewrites.broadcast.view import is_reshape
 from graphopt.rewrites.indexing import cost
 from graphopt.rewrites.indexing.blockwise import Blockwise
 from graphopt.rewrites.indexing.index_map import IndexMap
+from graphopt.rewrites.indexing.sums import SUM_ROOTS, read_sum
 from graphopt.rewrites.precision import accumulator
 
 BLOCK_ELEMENTS = 2**16
@@ -28,12 +28,9 @@ BLOCK_ELEMENTS = 2**16
 MAX_BLOCKS, MAX_TURNS = 4, 16
 
 
-def _as_scatter(node: Node, site: Site) -> IndexMap | None:
-    """A scatter-add of whole rows at points that lead both its indices and its updates."""
-    found = IndexMap.read(node.output, site.facts) if node.op == "scatter-add" else None
-    if found is None or not all(value.is_plain_array and value.size for value in node.inputs):
-        return None
-    windows, collapsed, indexed, batched, _ = node.params["dimension_numbers"]
+def _kind(found: IndexMap) -> tuple[int, int] | None:
+    """Scatters share a loop if they add whole rows, at as many points that lead their indices and updates."""
+    windows, collapsed, indexed, batched, _ = found.node.params["dimension_numbers"]
     leading = found.indices.ndim - 1
     plain = (
         leading > 0
@@ -41,49 +38,15 @@ def _as_scatter(node: Node, site: Site) -> IndexMap | None:
         and sorted(indexed) == list(collapsed) == found.row_axes == list(range(len(indexed)))
         and list(windows) == list(range(leading, found.data.ndim))
     )
-    return found if plain and found.rows < np.iinfo(np.int32).max and found.operand.dtype != bool else None
+    fits = found.rows < np.iinfo(np.int32).max and found.operand.dtype != bool
+    return (found.data.shape[0], found.rows) if plain and fits else None
 
 
-def _terms_of(node: Node, site: Site) -> Sequence[Value]:
-    """The operands that `node` adds up, updates apart."""
-    if node.op in ("add", "add_any"):
-        left, right = node.inputs
-        return node.inputs if left is not right and left.shape == right.shape else ()
-    return node.inputs[:1] if is_reshape(node) or _as_scatter(node, site) else ()
-
-
-def _is_private(value: Value) -> bool:
-    return len(value.users) == 1 and not value.output_slots
-
-
-def _read_sum(site: Site) -> tuple[list[IndexMap], list[Value]]:
-    """The scatters of the whole sum that ends here, if they can share a loop, and what they add to."""
-    result = site.node.output
-    if _is_private(result) and result in _terms_of(next(iter(result.users)), site):
-        return [], []
-    scatters: list[IndexMap] = []
-    others, pending = [], [result]
-    while pending:
-        node = (value := pending.pop()).producer
-        terms = _terms_of(node, site) if node is not None and (value is result or _is_private(value)) else ()
-        if node is not None and terms and (found := _as_scatter(node, site)):
-            first = scatters[0] if scatters else found
-            if (found.data.shape[0], found.rows) == (first.data.shape[0], first.rows):
-                scatters.append(found)
-            else:
-                terms = ()
-        pending += terms
-        others += [] if terms else [value]
-    return sorted(scatters, key=lambda found: found.node.position), others
-
-
-@candidate(
-    Op(["add", "add_any", "broadcast_in_dim", "reshape", "scatter-add", "squeeze"]), numerics="default"
-)
+@candidate(SUM_ROOTS, numerics="default")
 def scatter_adds_in_blocks(site: Site) -> Replacement | None:
     """x.at[f(p)].add(g(p)) + y.at[h(p)].add(k(p)) + ...  ->  the same block by block of p, into x + y"""
     least = 0 if site.options.select == "always" else cost.FRESH_PAGES_BYTES
-    scatters, others = _read_sum(site) if site.target.is_cpu else ([], [])
+    scatters, others = read_sum(site, _kind) if site.target.is_cpu else ([], [])
     goals = list(dict.fromkeys(value for each in scatters for value in each.node.inputs[1:]))
     if not goals or goals[0].shape[0] == 1 or sum(value.nbytes for value in goals) < least:
         return None

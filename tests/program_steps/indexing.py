@@ -1,6 +1,7 @@
+import jax.numpy as jnp
 from hypothesis import strategies as st
 
-from tests.program_steps.common import indices, step
+from tests.program_steps.common import axis_of, indices, indices_from, step
 
 
 @step
@@ -17,5 +18,22 @@ def access(draw, shape):
         if how == "set":  # one value, since which duplicate wins is left open
             return at.set(0.25, mode=mode)
         return picked if how == "get" else at.add(other(*picked.shape), mode=mode)
+
+    return apply
+
+
+@step
+def neighbours(draw, shape):
+    """Adds at a few offsets from computed places, each of which may be clipped."""
+    axis, mode = axis_of(draw, shape), draw(st.sampled_from([None, "clip"]))
+    offsets = draw(st.lists(st.tuples(st.integers(-1, 2), st.booleans()), min_size=2, max_size=3))
+
+    def apply(x, other):
+        base = indices_from(other(5), shape[axis])
+        for offset, clipped in offsets:
+            index = jnp.clip(base + offset, 0, shape[axis] - 1) if clipped else base + offset
+            at = x.at[(*[slice(None)] * axis, index)]
+            x = at.add(other(*shape[:axis], 5, *shape[axis + 1 :]), mode=mode)
+        return x
 
     return apply

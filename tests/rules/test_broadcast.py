@@ -185,6 +185,15 @@ def test_a_complex_infinity_survives_a_sum_over_copies():
     assert assert_rewrites("sum_over_copies", lambda z: jnp.tile(z, 3).sum(), z, gradients=False).imag == 0
 
 
+def test_strict_numerics_leave_complex_copies_for_xla_to_add():
+    def total(z):
+        return jnp.stack([z, z], 1).sum(1)
+
+    z = np.array([np.inf, 1], np.complex64)
+    assert "infinity" in refusal("concatenation_as_broadcast", total, z, numerics="strict")
+    assert not assert_rewrites("concatenation_as_broadcast", total, z, gradients=False).imag.any()
+
+
 def test_a_constant_that_compilers_round_differently_is_not_computed_ahead():
     ramp = np.tile(np.arange(4096, dtype=np.float32), (8, 1))
     assert refusal("constant_as_broadcast", lambda x: jnp.asarray(ramp) / 41 == x / 41, ramp) is None

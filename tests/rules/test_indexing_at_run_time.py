@@ -21,7 +21,6 @@ from tests.support import (
     needs_kernels,
     rand,
     refusal,
-    report,
     spec,
 )
 
@@ -71,7 +70,7 @@ def test_scatter_whole_rows_matches_jit(scatter):
 def test_scatter_whole_rows_is_for_strided_columns_on_a_cpu():
     batched = jax.vmap(summing(4000), (0, None))
     assert chosen(batched, spec(128, 20_000), ids(20_000), target=CPU) == {"scatter_whole_rows"}
-    assert not chosen(batched, spec(128, 20_000), ids(20_000), target=H100)
+    assert "scatter_whole_rows" not in chosen(batched, spec(128, 20_000), ids(20_000), target=H100)
     assert refusal("scatter_whole_rows", summing(4), spec(9, 3), ids(9)) is None
 
 
@@ -135,7 +134,7 @@ def test_scatter_without_atomics_needs_every_place_to_differ():
 
 
 def test_half_precision_is_widened_on_a_gpu_but_not_across_devices():
-    args = spec(262_144, 512, dtype=jnp.bfloat16), ids(262_144)
+    args = spec(262_144, 16, dtype=jnp.bfloat16), ids(262_144)
     assert chosen(summing(32_768), *args, target=H100) == {"scatter_add_in_float32"}
     split = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "d"), jax.P("d"))
     args = (jax.device_put(a, split) for a in (rand(8, 3, dtype=jnp.bfloat16), np.arange(8)))
@@ -156,15 +155,24 @@ def test_the_kernel_matches_jit(fn, args):
 
 
 @needs_kernels
-def test_the_kernel_is_never_chosen_by_an_estimate():
-    args = spec(10**6, 256, dtype=jnp.bfloat16), ids(10**6)
-    declined = report(summing(50_000), *args, options=Options(target=H100)).declined
-    assert "not been run on a GPU" in next(entry.reason for entry in declined if entry.rule == KERNEL)
-    for deterministic in False, True:
-        options = Options(select="measure", target=H100, deterministic=deterministic)
-        assert KERNEL not in applied(summing(50_000), *args, options=options)
+def test_the_kernel_is_chosen_where_it_beats_atomics_on_evenly_spread_ids():
+    def picks(count, width, segments, dtype, **options):
+        args = spec(count, width, dtype=dtype), ids(count)
+        return KERNEL in applied(summing(segments), *args, options=Options(target=H100, **options))
+
+    assert picks(10**6, 256, 50_000, jnp.bfloat16) and picks(200_000, 768, 30_000, jnp.bfloat16)
+    assert picks(300_000, 512, 30_000, np.float32) and picks(500_000, 128, 16, np.float32)
+    assert not picks(4096, 512, 1000, jnp.bfloat16) and not picks(2 * 10**6, 64, 10**5, np.float32)
+    assert not picks(500_000, 128, 500_000, np.float32)
+    assert picks(500_000, 128, 100_000, np.float32, deterministic=True)
     assert "float32" in refusal(KERNEL, summing(4), ids(9, 64), ids(9), target=H100)
     assert refusal(KERNEL, summing(4), spec(9, 2), ids(9), target=H100) is None
+
+
+@pytest.mark.parametrize("segments", [255, 256, 2**16 - 1, 2**16])
+def test_narrow_sort_keys_hold_the_last_row_and_dropped_ids(segments):
+    chosen_ids = np.array([segments, segments - 1, 0, -1, segments + 256, segments - 1])
+    assert_rewrites("sorted_segment_sum", summing(segments), rand(6), chosen_ids)
 
 
 @needs_kernels

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
+from graphopt.decorator import jit_with
 from graphopt.engine.target import CPU, H100
 from graphopt.rewrites.ordering.short_sort import MAX_NETWORK, comparators
 from tests.rules.awkward import assert_identical, awkward
@@ -57,6 +58,11 @@ def test_64_bit_keys(dtype):
 def test_medians_and_their_gradients(shape):
     x = awkward(*shape, nans=0.03).clip(-9, 9)
     assert_identical([NETWORK, SCATTER], lambda x: jnp.median(x, 0), x, gradients=True)
+
+
+def test_a_medians_search_for_nans_joins_the_network():
+    optimized = jit_with(lambda x: jnp.median(x, 0), forcing(NETWORK))
+    assert "stablehlo.reduce" not in optimized.lower(spec(9, 60)).as_text()
 
 
 @pytest.mark.parametrize("q", [0.99, 0.1])
