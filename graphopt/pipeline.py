@@ -11,6 +11,7 @@ from graphopt.compat import Jaxpr
 from graphopt.engine import collector, shards
 from graphopt.engine.aliasing import store_overlapping_updates
 from graphopt.engine.failures import is_strict
+from graphopt.engine.half_products import widen_half_products
 from graphopt.engine.options import Options
 from graphopt.engine.rewriter import Rewriter
 from graphopt.engine.rules import USER_FAMILY, Catalog
@@ -117,6 +118,7 @@ def _optimize(graph: Graph, rewriter: Rewriter) -> None:
     merge_common_subexpressions(graph)
     if rewriter.target.is_cpu and rewriter.journal.applied:
         store_overlapping_updates(graph)
+        widen_half_products(graph)
 
 
 def _optimize_bodies(graph: Graph, rewriter: Rewriter) -> None:

@@ -44,7 +44,7 @@ def judge(case, *, folded=False):
 def _is_valid(case):
     """Not everything that traces can be run: there is no argmax of complex numbers, for one."""
     try:
-        jax.jit(case.function(optimized=False))(*case.args)
+        jax.block_until_ready(jax.jit(case.function(optimized=False))(*case.args))
     except Exception:
         return False
     return True

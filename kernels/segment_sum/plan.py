@@ -41,7 +41,7 @@ class Tuning:
     fan: int = 128
     # How many rows a thread has in flight; by default, eight narrow ones or four wide.
     unroll: int | None = None
-    ahead: bool = True
+    ahead: int = 0
 
     def __post_init__(self) -> None:
         if self.fan < 2 or (self.unroll is not None and self.unroll < 1):

@@ -41,46 +41,57 @@ def sum_ranges(
         start = lax.min(lax.rem(block, strips) * shape[0], np.int32(row_shape[0] - shape[0]))
         nothing = plgpu.layout_cast(jnp.full(shape, empty, jnp.float32), layout)
 
-        def add_entries(total: Array, level: int, low: Array, high: Array, gap: tuple[Array, Array]) -> Array:
+        def add_range(total: Array, level: int, low: Array, high: Array) -> Array:
+            def load(entry: Array) -> Array:
+                row = entry if level or order is None else order[entry]
+                part = levels[level].at[row, pl.ds(start, shape[0])]
+                loaded: Array = plgpu.load(part, layout=layout, optimized=False)
+                return loaded
+
+            def add_batches(total: Array, low: Array, size: int, masked: bool) -> tuple[Array, Array]:
+                def add_batch(batch: Array, total: Array) -> Array:
+                    places = [low + batch * size + k for k in range(size)]
+                    rows = [load(lax.min(place, high - 1) if masked else place) for place in places]
+                    for place, row in zip(places, rows, strict=True):
+                        wide = row.astype(jnp.float32)
+                        total += lax.select(place < high, wide, nothing) if masked else wide
+                    return total
+
+                batches = lax.div(high - low + (size - 1) * masked, np.int32(size))
+                return lax.fori_loop(np.int32(0), batches, add_batch, total), low + batches * size
+
+            if level:
+                return add_batches(total, low, unroll, True)[0]
+            if tuning.ahead != 3:
+                total, low = add_batches(total, low, unroll, False)
+            if tuning.ahead == 2:
+                total, low = (
+                    add_batches(total, low, max(1, unroll // 3), False) if unroll > 5 else (total, low)
+                )
+            if tuning.ahead == 4:
+                return add_batches(total, low, unroll // 2, True)[0]
+            return add_batches(total, low, *((unroll, True) if tuning.ahead in (0, 3) else (1, False)))[0]
+
+        def add_ends(total: Array, level: int, low: Array, high: Array, gap: tuple[Array, Array]) -> Array:
             """Adds the entries from `low` to `high`, but for those in the gap."""
-            skipped = gap[1] - gap[0]
-            stop = high - skipped
+            has_gap = gap[1] > gap[0]
+            first_high = lax.select(has_gap, gap[0], high)
 
-            def places_in(batch: Array | int) -> list[Array]:
-                return [low + batch * unroll + k for k in range(unroll)]
+            def add_end(end: Array, total: Array) -> Array:
+                return add_range(
+                    total, level, lax.select(end == 0, low, gap[1]), lax.select(end == 0, first_high, high)
+                )
 
-            def row_at(place: Array) -> Array:
-                # Places past the end read the last row again, so that no branch comes between the loads.
-                place = lax.min(place, stop - 1)
-                entry = lax.select(place < gap[0], place, place + skipped)
-                return entry if level or order is None else order[lax.max(entry, np.int32(0))]
-
-            ahead = tuning.ahead and level == 0 and order is not None
-
-            def add_batch(batch: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-                total, found = carry
-                places = places_in(batch)
-                rows = [
-                    plgpu.load(levels[level].at[row, pl.ds(start, shape[0])], layout=layout, optimized=False)
-                    for row in (found if ahead else map(row_at, places))
-                ]
-                found = [row_at(place) for place in places_in(batch + 1)] if ahead else []
-                for place, row in zip(places, rows, strict=True):
-                    total += lax.select(place < stop, row.astype(jnp.float32), nothing)
-                return total, found
-
-            batches = lax.div(stop - low + (unroll - 1), np.int32(unroll))
-            first = [row_at(place) for place in places_in(0)] if ahead else []
-            result: Array = lax.fori_loop(np.int32(0), batches, add_batch, (total, first))[0]
+            result: Array = lax.fori_loop(np.int32(0), 1 + has_gap.astype(np.int32), add_end, total)
             return result
 
         total, low, high = nothing, lows[number], highs[number]
         for level in range(len(levels) - 1):
             above_low = lax.div(low + (fan - 1), fan)
             above_high = lax.max(lax.div(high, fan), above_low)
-            total = add_entries(total, level, low, high, (above_low * fan, above_high * fan))
+            total = add_ends(total, level, low, high, (above_low * fan, above_high * fan))
             low, high = above_low, above_high
-        total = add_entries(total, len(levels) - 1, low, high, (high, high))
+        total = add_range(total, len(levels) - 1, low, high)
         # `high` is never negative. If LLVM shares the loads' offset, it forgets that the store is aligned.
         out[number, pl.ds(start + lax.min(high, np.int32(0)), shape[0])] = total.astype(dtype)
 

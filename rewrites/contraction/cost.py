@@ -1,7 +1,7 @@
 """How long the steps of a contraction take. The original and every plan are priced by these same functions.
 
 CPU figures are from sweeps of XLA on two EPYC cores, scaled to the target's bandwidth. GPU figures are
-from first principles, with doubt resolved against the steps that only a plan would take.
+from first principles, checked on an H200, with doubt resolved against the steps that only a plan would take.
 """
 
 import itertools

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from graphopt.engine.rules import Site
 from graphopt.ir import ops
 from graphopt.ir.graph import Node, Value
+from graphopt.rewrites.broadcast.view import View
 from graphopt.rewrites.contraction.cost import MAX_UNROLLED, Prices, Work
 from graphopt.rewrites.contraction.structure import Spread
 from graphopt.rewrites.contraction.survey import is_fixed, is_outer
@@ -42,7 +43,7 @@ def _work(node: Node, result: Value, inputs: dict[Value, Work], site: Site) -> W
     prices, size, itemsize = Prices(site.target), result.size, result.dtype.itemsize
     first = inputs[node.inputs[0]] if node.inputs else Work(0, itemsize)
     if node.op == "dot_general":
-        return _dot(node, inputs, prices)
+        return _dot(node, inputs, site)
     if node.op == "reduce_sum" and first.size > size:
         return _sum(node, first, prices)
     if node.op == "transpose" and len(Spread.read(result).axes) > 2:
@@ -64,7 +65,17 @@ def _work(node: Node, result: Value, inputs: dict[Value, Work], site: Site) -> W
     return prices.fused(size, itemsize, list(inputs.values()), steps)
 
 
-def _dot(node: Node, inputs: dict[Value, Work], prices: Prices) -> Work:
+def _dot(node: Node, inputs: dict[Value, Work], site: Site) -> Work:
+    prices, product, result = Prices(site.target), Product.of(node), node.output
+    if not prices.target.is_cpu and min(product.rows, product.columns) == 1 < product.depth:
+        # XLA makes this a multiplication and a sum, so copies of an operand are never stored.
+        views = {value: View.read(value, site.facts) for value in inputs}
+        fused = [
+            work._replace(reads=v.base.nbytes) if (v := views[x]) else work for x, work in inputs.items()
+        ]
+        if any(work.traffic < work.nbytes for work in fused):
+            terms = prices.fused(result.size * product.depth, result.dtype.itemsize, fused)
+            return prices.reduced(terms, result.size, result.dtype, along_rows=True)
     summed, batched = node.params["dimension_numbers"]
     laid_out = []
     for side, operand in enumerate(node.inputs):
@@ -72,10 +83,9 @@ def _dot(node: Node, inputs: dict[Value, Work], prices: Prices) -> Work:
         roles = "".join("b" if k in batched[side] else "s" if k in summed[side] else "f" for k in long)
         laid_out.append(prices.laid_out(inputs[operand], roles))
         inputs = {**inputs, operand: laid_out[-1]._replace(seconds=0.0)}
-    product, itemsize = Product.of(node), node.output.dtype.itemsize
     if product.depth == 1:
-        return prices.fused(node.output.size, itemsize, laid_out)
-    return prices.dot(laid_out[0], laid_out[1], product, itemsize)
+        return prices.fused(result.size, result.dtype.itemsize, laid_out)
+    return prices.dot(laid_out[0], laid_out[1], product, result.dtype.itemsize)
 
 
 def _sum(node: Node, summed: Work, prices: Prices) -> Work:

@@ -76,7 +76,9 @@ def _cudnn_depthwise(conv: Convolution, target: Target) -> float:
         rate = 0.5e12
     elif window == [7, 7] and conv.dtype.itemsize > 2 and conv.groups > 4:
         rate = 0.4e12 if is_gradient else 2.7e12
-    return 5 * MICROSECOND + max(passes * conv.nbytes / target.bandwidth, work / rate)
+    # The filter gradient also pays for each channel of each image, which shows on small ones.
+    planes = conv.groups * conv.inputs * 0.2 * NANOSECOND if is_gradient else 0
+    return 5 * MICROSECOND + planes + max(passes * conv.nbytes / target.bandwidth, work / rate)
 
 
 def _cudnn_grouped(conv: Convolution, target: Target) -> float:

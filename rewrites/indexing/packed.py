@@ -40,11 +40,13 @@ class _Neighbours:
     # For each scatter, how far it usually lies from the point's base, and every distance at which it can.
     offsets: tuple[int, ...]
     distances: tuple[tuple[int, ...], ...] = ()
+    # The scatters whose index is in range whatever the point.
+    always_inside: frozenset[int] = frozenset()
 
-    def _inside(self, index: Any, xp: Any) -> tuple[Any, Any]:
+    def _inside(self, k: int, index: Any, xp: Any) -> tuple[Any, Any]:
         """The index where it is in range, and where that is."""
-        if self.clamps:
-            return xp.clip(index, 0, self.size - 1), True
+        if self.clamps or k in self.always_inside:
+            return xp.clip(index, 0, self.size - 1) if self.clamps else index, True
         return index, (index >= 0) & (index < self.size)
 
     def _wrapped(self, difference: Any, xp: Any) -> Any:
@@ -54,20 +56,23 @@ class _Neighbours:
         """The place that each point's distances count from, or -1 if all its indices are out of range."""
         base = xp.full_like(indices[0], -1)
         for k in sorted(self.distinct, key=lambda k: -self.offsets[k]):
-            index, valid = self._inside(indices[k], xp)
-            base = xp.where(
-                valid, self._wrapped(index - self.offsets[k], xp) if self.offsets[k] else index, base
-            )
+            index, valid = self._inside(k, indices[k], xp)
+            place = self._wrapped(index - self.offsets[k], xp) if self.offsets[k] else index
+            base = place if valid is True else xp.where(valid, place, base)
         return base
 
-    def distance(self, index: Any, base: Any, xp: Any = jnp) -> Any:
-        index, valid = self._inside(index, xp)
+    def distance(self, k: int, index: Any, base: Any, xp: Any = jnp) -> Any:
+        index, valid = self._inside(k, index, xp)
         return xp.where(valid, self._wrapped(index - base, xp), -1)
 
     def lies_at(self, k: int, distance: int, index: Array, base: Array) -> Array:
-        if len(self.distances[k]) > 1:
-            return jnp.equal(self.distance(index, base), distance)
-        return jnp.broadcast_to(self._inside(index, jnp)[1], index.shape)
+        """The cheapest test that tells `distance` from the others, since XLA stores a dear one."""
+        inside, valid = self._inside(k, index, jnp)
+        if len(self.distances[k]) == 1:
+            return jnp.broadcast_to(valid, index.shape)
+        if len(self.distances[k]) == 2 and 0 in self.distances[k]:
+            return jnp.logical_and(valid, inside != base if distance else inside == base)
+        return jnp.equal(self.distance(k, index, base), distance)
 
 
 def _columns(indices: Value) -> Sequence[Value]:
@@ -106,8 +111,9 @@ def _neighbours(scatters: Sequence[IndexMap], axis: int, column: int, site: Site
     distinct = tuple(map(indices.index, dict.fromkeys(indices)))
     along = _Neighbours(axis, column, size, first.clamps, distinct, tuple((signed - signed.min()).tolist()))
     base = along.base(list(found), np)
-    distances = (set(along.distance(each, base, np).tolist()) - {-1} for each in found)
-    return replace(along, distances=tuple(tuple(sorted(each)) for each in distances))
+    distances = [set(along.distance(k, each, base, np).tolist()) for k, each in enumerate(found)]
+    inside = frozenset(k for k, each in enumerate(distances) if -1 not in each)
+    return replace(along, distances=tuple(tuple(sorted(d - {-1})) for d in distances), always_inside=inside)
 
 
 @candidate(SUM_ROOTS, numerics="default")

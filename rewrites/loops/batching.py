@@ -17,8 +17,8 @@ from graphopt.rewrites.matmul_cost import Product
 from graphopt.rewrites.precision import accumulator
 
 _CHECKPOINTS = ("checkpoint", "remat2")
-# On a CPU, a product of smaller matrices is a few inlined instructions, which leaves nothing to save.
-_MIN_CPU_MATRIX = 2048
+# A product of smaller matrices joins the step's other arithmetic, which leaves nothing to save.
+_MIN_MATRIX = 2048
 # In the loop, a CPU's other threads do such products beside the recurrence, so less is saved than it seems.
 _CPU_OVERLAP = 1.15
 
@@ -72,7 +72,7 @@ class _Pricing:
         self._roles, self._steps, self._site = roles, steps, site
 
     def pays(self, node: Node) -> bool:
-        if self._site.target.is_cpu and max(v.size for v in (*node.inputs, node.output)) < _MIN_CPU_MATRIX:
+        if max(value.size for value in (*node.inputs, node.output)) < _MIN_MATRIX:
             return False
         varying = [value for value in node.inputs if self._roles.varies(value)]
         stacked = node.output if len(varying) == 1 and node in self._roles.pinned else varying[0]

@@ -31,14 +31,18 @@ def sorting_network(sort: Sort, site: Site) -> Replacement | None:
 
     def build(*operands: Array) -> list[Array]:
         columns = [_unstack(operand, sort.axis) for operand in operands]
-        if before_nans is not None:
-            any_nan = functools.reduce(lax.bitwise_or, map(jnp.isnan, columns[0]))
-            columns[0] = [jnp.where(any_nan, np.nan, element) for element in columns[0]]
         keys = [ordinal(key) for key in columns[0]]
         ordered = list(keys)
         for i, j in comparators(sort.length):
             ordered[i], ordered[j] = lax.min(ordered[i], ordered[j]), lax.max(ordered[i], ordered[j])
         found = [_holders(keys, ordered[place], place, columns) for place in sort.span]
+        if before_nans is not None:  # where there is one, every key is NaN, so nothing moves
+            any_nan = functools.reduce(lax.bitwise_or, map(jnp.isnan, columns[0]))
+            for place, held in zip(sort.span, found, strict=True):
+                unmoved = [jnp.full_like(held[0], np.nan), *(column[place] for column in columns[1:])]
+                held[:] = [
+                    jnp.where(any_nan, stays, moved) for stays, moved in zip(unmoved, held, strict=True)
+                ]
         parts = [jnp.concatenate(each, sort.axis) for each in zip(*found, strict=True)]
         return sort.widened(parts)
 

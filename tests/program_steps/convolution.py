@@ -31,7 +31,8 @@ def convolve(draw, shape):
             x, tuple({"N": 2, "C": channels * group, "H": 5, "W": 6}[label] for label in layout)
         )
         size = (*window, group, channels * multiplier)
-        weights = np.ones(size, x.dtype) if fixed else other(*size)
+        # Finite, since XLA multiplies weights by the padding on some paths and not on others.
+        weights = np.ones(size, x.dtype) if fixed else jnp.nan_to_num(other(*size), posinf=2, neginf=-2)
         y = lax.conv_general_dilated(
             image, jnp.asarray(weights) / 4, (stride, 1), padding, (gap, 1), None, numbers, channels
         )

@@ -31,6 +31,8 @@ def solving(draw, shape):
             return jnp.nan_to_num(other(*shape).astype(jnp.float32), posinf=1, neginf=-1)
 
         right = jnp.nan_to_num(jnp.resize(x, (4, 2)).astype(jnp.float32), posinf=1, neginf=-1)
-        return use(matrix(finite), right).astype(x.dtype)
+        result = use(matrix(finite), right)
+        # Integer inputs often give whole numbers, on either side of which rounding errors may fall.
+        return (result + 0.37 if x.dtype.kind == "i" else result).astype(x.dtype)
 
     return apply

@@ -1,4 +1,7 @@
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -18,6 +21,14 @@ class TestGrouped:
     @given(drawn=convolutions(inputs=SEVERAL, ranks=between(1, 2)))
     def test_matches_jit(self, rule, drawn):
         assert_rewrites(rule, drawn, *drawn.args)
+
+    def test_bfloat16_products_run_in_any_shape(self, rule):
+        x, w = rand(2, 7, 6, 12, dtype=jnp.bfloat16), rand(1, 1, 6, 6, dtype=jnp.bfloat16)
+        for layout in "NHWC", "NCHW":
+            image = x if layout == "NHWC" else x.transpose(0, 3, 1, 2)
+            how = {"dimension_numbers": (layout, "HWIO", layout), "feature_group_count": 2}
+            fn = partial(lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", **how)
+            assert_rewrites(rule, fn, image, w)
 
     def test_leaves_dense_and_depthwise_convolutions(self, rule):
         assert refusal(rule, conv, IMAGE, rand(3, 3, 4, 4)) is None

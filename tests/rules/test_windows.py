@@ -68,7 +68,7 @@ def test_half_precision_sums_are_rounded_once():
 def test_only_wide_windows_are_split(target):
     image = spec(32, 64, 64, 128)
     assert chosen(pool(lax.max, (1, 13, 13, 1)), image, target=target) == {EXTREMUM}
-    assert not chosen(gradient(pool(lax.max, (1, 3, 3, 1), (1, 2, 2, 1))), image, target=target)
+    assert EXTREMUM not in chosen(gradient(pool(lax.max, (1, 3, 3, 1), (1, 2, 2, 1))), image, target=target)
     assert not chosen(pool(lax.add, (1, 64, 64, 1), padding="VALID"), image, target=target)
     assert "overlap too little" in refusal(EXTREMUM, pool(lax.max, (1, 3, 3, 1), (1, 2, 2, 1)), image)
 
@@ -88,8 +88,21 @@ def test_masks_pick_the_element_that_the_scatter_does(op, window, gap, padding, 
     assert_identical(MASKS, lambda x, g: jax.vjp(fn, x)[1](g), x, g, numerics="strict")
 
 
-def test_masks_need_small_windows_that_do_not_overlap():
-    assert "overlap" in refusal(MASKS, gradient(pool(lax.max, (3, 3), (2, 2))), spec(9, 9))
+@given(
+    st.sampled_from([lax.max, lax.min]),
+    st.sampled_from([((3, 3), (2, 2)), ((2, 4), (1, 3)), ((4, 1), (1, 2)), ((2, 5), (3, 2))]),
+    st.sampled_from(["SAME", "VALID"]),
+    st.sampled_from([np.float32, jnp.bfloat16]),
+)
+def test_masks_add_up_overlapping_windows(op, how, padding, dtype):
+    fn, x = jax.vmap(pool(op, *how, padding)), awkward(3, 13, 14, dtype=dtype)
+    g = np.round(8 * rand(*jax.eval_shape(fn, x).shape)).astype(dtype)  # whole, so sums are exact
+    assert_identical(MASKS, lambda x, g: jax.vjp(fn, x)[1](g), x, g)
+
+
+def test_masks_need_small_windows_that_overlap_little():
+    assert "over 4" in refusal(MASKS, gradient(pool(lax.max, (3, 3), (1, 1))), spec(9, 9))
+    assert "order" in refusal(MASKS, gradient(pool(lax.max, (3, 3), (2, 2))), spec(9, 9), numerics="strict")
     assert "more than 16" in refusal(MASKS, gradient(pool(lax.max, (6, 6), (6, 6))), spec(12, 12))
     halving = gradient(pool(lax.max, (1, 2, 2, 1), (1, 2, 2, 1)))
     assert all(chosen(halving, spec(64, 112, 112, 64), target=target) == {MASKS} for target in (CPU, H100))
