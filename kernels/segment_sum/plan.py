@@ -11,7 +11,7 @@ _TYPES = ("float32", "float16", "bfloat16")
 
 # Fitted on an H200: the share of the bandwidth that the kernel reaches, and, with the GPU full, the time
 # that each block and each load adds by waiting on memory. The tail is the longest block's.
-_EFFICIENCY, _BLOCK_SECONDS, _LOAD_SECONDS = 0.85, 0.88e-9, 0.088e-9
+_EFFICIENCY, _BLOCK_SECONDS, _LOAD_SECONDS = 0.88, 0.88e-9, 0.08e-9
 _TAIL_SECONDS, _LAUNCH_SECONDS = 8e-6, 1.5e-6
 # The most columns that a thread sums.
 _MAX_COLUMNS = 8
@@ -41,7 +41,6 @@ class Tuning:
     fan: int = 128
     # How many rows a thread has in flight; by default, eight narrow ones or four wide.
     unroll: int | None = None
-    ahead: int = 0
 
     def __post_init__(self) -> None:
         if self.fan < 2 or (self.unroll is not None and self.unroll < 1):

@@ -48,29 +48,17 @@ def sum_ranges(
                 loaded: Array = plgpu.load(part, layout=layout, optimized=False)
                 return loaded
 
-            def add_batches(total: Array, low: Array, size: int, masked: bool) -> tuple[Array, Array]:
-                def add_batch(batch: Array, total: Array) -> Array:
-                    places = [low + batch * size + k for k in range(size)]
-                    rows = [load(lax.min(place, high - 1) if masked else place) for place in places]
-                    for place, row in zip(places, rows, strict=True):
-                        wide = row.astype(jnp.float32)
-                        total += lax.select(place < high, wide, nothing) if masked else wide
-                    return total
+            def add_batch(batch: Array, total: Array) -> Array:
+                # Places past the end read the last row again, so that no branch comes between the loads.
+                places = [low + batch * unroll + k for k in range(unroll)]
+                rows = [load(lax.min(place, high - 1)) for place in places]
+                for place, row in zip(places, rows, strict=True):
+                    total += lax.select(place < high, row.astype(jnp.float32), nothing)
+                return total
 
-                batches = lax.div(high - low + (size - 1) * masked, np.int32(size))
-                return lax.fori_loop(np.int32(0), batches, add_batch, total), low + batches * size
-
-            if level:
-                return add_batches(total, low, unroll, True)[0]
-            if tuning.ahead != 3:
-                total, low = add_batches(total, low, unroll, False)
-            if tuning.ahead == 2:
-                total, low = (
-                    add_batches(total, low, max(1, unroll // 3), False) if unroll > 5 else (total, low)
-                )
-            if tuning.ahead == 4:
-                return add_batches(total, low, unroll // 2, True)[0]
-            return add_batches(total, low, *((unroll, True) if tuning.ahead in (0, 3) else (1, False)))[0]
+            batches = lax.div(high - low + (unroll - 1), np.int32(unroll))
+            result: Array = lax.fori_loop(np.int32(0), batches, add_batch, total)
+            return result
 
         def add_ends(total: Array, level: int, low: Array, high: Array, gap: tuple[Array, Array]) -> Array:
             """Adds the entries from `low` to `high`, but for those in the gap."""

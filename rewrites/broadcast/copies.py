@@ -4,7 +4,6 @@ import math
 
 from graphopt.engine.patterns import Op, Var
 from graphopt.engine.rules import Replacement, Site, require, rule
-from graphopt.ir import ops
 from graphopt.ir.graph import Value
 from graphopt.rewrites.broadcast.view import NO_GAIN, Run, expand
 
@@ -37,6 +36,5 @@ def _as_view(x: Value, runs: list[Run], site: Site) -> Replacement:
     result = site.node.output
     reason = f"the {result.size // x.size} copies stay a view of one; {NO_GAIN}"
     # jnp joins the indices of `x[i, i]` like this by itself.
-    is_index = all(user.op in ("gather", *ops.SCATTERS) and user.inputs[1] is result for user in result.users)
-    routine = site.node.op == "concatenate" and bool(result.users) and is_index
+    routine = site.node.op == "concatenate" and x.dtype.kind in "iu" and x.shape[-1] == 1 < result.shape[-1]
     return Replacement(lambda array: expand(array, runs, result.shape), [x], reason, incidental=routine)

@@ -101,7 +101,7 @@ class Solve:
         count, size = math.prod(self.batch), self.size
         work, traffic = count * size * size * columns, self.matrix.nbytes / target.bandwidth
         if not target.is_cpu:  # each row waits for the one before
-            waiting = size * (7 if self.is_slow_for(columns, target) else 0.25)
+            waiting = size * (7 if self.is_slow_for(columns, target) else 1.1)
             return (20 + waiting) * MICROSECOND + count * 0.3 * NANOSECOND + traffic + work / 8e12
         copies = 8 * count * size * columns * self.matrix.dtype.itemsize / target.bandwidth
         return 6 * target.launch + count * 150 * NANOSECOND + 4 * traffic + copies + work / 25e9

@@ -25,7 +25,7 @@ def depthwise_kernel(conv: Convolution, site: Site) -> Replacement | None:
         return planar.unfold(result, planar.layout, conv.result_layout).reshape(conv.result.shape)
 
     reason = "a Pallas kernel reads each tile of the image once and keeps the filter in registers"
-    return Replacement(build, conv.operands, reason, seconds)
+    return Replacement(build, conv.operands, reason, seconds, template=planar.geometry)
 
 
 @candidate(Form("conv", Convolution), numerics="default")
@@ -47,4 +47,4 @@ def filter_gradient_kernel(conv: Convolution, site: Site) -> Replacement | None:
         return planar.unfold(taps, planar.taps_layout, conv.result_layout).reshape(conv.result.shape)
 
     reason = "a Pallas kernel reads both activations once and keeps every tap's running sum in registers"
-    return Replacement(build, conv.operands, reason, seconds)
+    return Replacement(build, conv.operands, reason, seconds, template=planar.geometry)

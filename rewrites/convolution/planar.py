@@ -1,6 +1,6 @@
 """A depthwise convolution of any rank and layout as the two-dimensional one that the kernels take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -67,6 +67,11 @@ class Planar:
             channels_last=last,
         )
         return cls(conv, shape, f"{batch}{digits}g" if last else f"{batch}g{digits}", batch)
+
+    @property
+    def geometry(self) -> Hashable:
+        """Equal for layers that can share one kernel, which takes a second or two to compile."""
+        return self.conv.geometry, self.shape, self.layout
 
     @property
     def taps_layout(self) -> str:

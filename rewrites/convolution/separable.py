@@ -94,7 +94,9 @@ def separable_kernel(separable: Separable, site: Site) -> Replacement:
     )
     seconds += conv.result.size * sum(node.op in _SLOW_OPS for node in chain.arithmetic) * _SLOW_OP_SECONDS
     reason = "a Pallas kernel hands the depthwise result to the tensor cores without writing it to memory"
-    return Replacement(build, separable.operands, reason, seconds)
+    return Replacement(
+        build, separable.operands, reason, seconds, template=(planar.geometry, separable.steps)
+    )
 
 
 @candidate(Form("separable", Separable), numerics="default")

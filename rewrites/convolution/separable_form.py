@@ -6,11 +6,12 @@ flat array of shape (outer, channels, inner).
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from graphopt.engine.splice import reapply
@@ -104,6 +105,19 @@ class Separable:
         inside = {*self.chain.nodes, self.result.producer}
         values = [self.chain.source, *(node.output for node in self.chain.nodes)]
         return all(not value.output_slots and inside.issuperset(value.users) for value in values)
+
+    @property
+    def steps(self) -> Hashable:
+        """Everything after the depthwise step, but for which arrays it takes."""
+        chain, last = self.chain, self.result.producer
+        nodes = [*chain.nodes, *([last] if last else [])]
+        known = [chain.source, self.pointwise.matrix, *chain.operands, *(node.output for node in nodes)]
+
+        def name(value: Value) -> Hashable:
+            base = chain.bases.get(value, value)
+            return known.index(base) if base in known else np.asarray(base.literal).tobytes(), value.aval
+
+        return tuple((node.op, repr(node.params), *map(name, node.inputs)) for node in nodes)
 
     def finish(self, product: Array) -> Array:
         """The result, from anything that reshapes to (outer, features, inner)."""

@@ -18,8 +18,8 @@ from graphopt.rewrites.precision import HALF_TYPES, accumulator
 # A GPU's atomics work on sectors of memory, and those of one region take turns. On an H200 a turn took
 # 0.22 to 0.26 ns, on tables of 64 bytes to 16 kB and on the one hot row of an embedding.
 _SECTOR, _REGION, _TURN = 32, 2048, 0.24 * NANOSECOND
-# Floats that one atomic addition can take.
-_VECTOR = 4
+# A gather of rows up to this wide is mostly index arithmetic.
+_NARROW = 4
 # Larger tables than this were not seen to queue, and data up to this size is read again from the cache.
 _MAX_QUEUEING, _GPU_CACHE = 2**14, 2**24
 # Below this a CPU's allocator reuses its memory. From it on, every call faults fresh pages in.
@@ -59,7 +59,7 @@ def _unhindered(found: IndexMap, site: Site, columns: int) -> float:
         # Indices computed at run time fuse into the gather, however many there are.
         stored = 4 * starts * columns if site.facts.is_constant(found.indices) else 0
         # But on a GPU, XLA finds a gather by several too dear to repeat for each user, and stores its result.
-        if not target.is_cpu and columns > 1 and found.width <= _VECTOR and len(found.data.users) > 1:
+        if not target.is_cpu and columns > 1 and found.width <= _NARROW and len(found.data.users) > 1:
             stored += found.data.nbytes
         each = (0.5 if target.is_cpu else 0.001) * NANOSECOND
         return target.launch + pieces * each + (2 * stored + found.data.nbytes) / target.bandwidth
@@ -162,11 +162,11 @@ def into_copies(found: IndexMap, site: Site, table_bytes: int) -> float:
     return scatter + 2 * target.launch + 2 * table_bytes / target.bandwidth + transposing(found, target)
 
 
-def packed(found: IndexMap, site: Site, slots: int) -> float:
+def packed(found: IndexMap, site: Site, slots: int, choices: int) -> float:
     """One scatter with rows `slots` times as long, and the passes that clear its table and add it up."""
     target = site.target
-    # Rows that fill a vector already gain nothing from being longer.
-    scatters = slots if found.width >= _VECTOR else 1 + (slots * found.width / _VECTOR) / 2
+    # On an H200 there was no gain for updates wider than one number, or with many slots to choose from.
+    scatters = 1 + choices / 8 if found.width == 1 and choices <= 16 else slots
     table = 2 * target.launch + (4 * slots + 1) * 4 * found.operand.size / target.bandwidth
     return scatters * access(found, site, columns=1) + table + transposing(found, target)
 

@@ -174,7 +174,8 @@ def scatter_adds_packed(site: Site) -> Replacement | None:
         return total.astype(first.operand.dtype).reshape(site.node.output.shape)
 
     reason = f"{len(scatters)} scatter-adds reach neighbouring places, so each point adds one row of them all"
-    return Replacement(build, operands, reason, cost.packed(first, site, len(slots)))
+    seconds = cost.packed(first, site, len(slots), choices=sum(map(len, reached)))
+    return Replacement(build, operands, reason, seconds)
 
 
 def _as_operand(access: IndexMap, plane: Array) -> Array:

@@ -1,5 +1,6 @@
 """The rules that call kernels: on a GPU if there is one, and otherwise through Pallas's interpreter."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -20,6 +21,7 @@ from tests.support import (
     assert_close,
     assert_rewrites,
     chosen,
+    forcing,
     needs_kernels,
     rand,
     refusal,
@@ -176,3 +178,23 @@ def test_kernels_are_chosen_by_default_on_the_card(dtype):
         jax.jit(with_gradients(depthwise))(*args),
         tolerance=1e-4 if dtype == np.float32 else None,
     )
+
+
+def test_layers_that_are_alike_share_one_kernel():
+    def kernels(*activations):
+        def network(x, w, p):
+            for activation in activations:
+                x = separable(x, w, p, activation) if activation else depthwise(x, w)
+            return x
+
+        optimized = jit_with(network, forcing("separable_kernel", "depthwise_kernel", target=H100))
+        with jax.default_matmul_precision("default"):
+            traced = optimized.trace(spec(2, 8, 8, 16), spec(3, 3, 1, 16), spec(1, 1, 16, 16))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return len(set(re.findall(r'kernel_hash = "(?:[^"\\]|\\.)*"', text)))
+
+    def above(least):
+        return lambda y: jnp.maximum(y, least)
+
+    assert kernels(None, None, None) == kernels(above(0.0), above(0.0)) == 1
+    assert kernels(above(0.0), above(1.0), lambda y: jnp.minimum(y, 0.0)) == 3
