@@ -50,7 +50,7 @@ class Case:
     """`build(True)` is sized for an H100, `build(False)` for a two-core CPU."""
     numerics: Literal["default", "fast"] = "default"
     stalls_on: tuple[str, ...] = ()
-    """The platforms where `jax.jit` takes minutes over this case. It then needs a `by_hand`."""
+    """The platforms where `jax.jit` may take minutes over this case. It then needs a `by_hand`."""
 
 
 def chain(*layers: Convolution, input_scale: float = 1.0, filter_scale: float = 0.1) -> Program:

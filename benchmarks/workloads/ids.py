@@ -56,7 +56,8 @@ PROGRAMS: dict[str, Callable[..., Program]] = {
 }
 
 # XLA's half-precision atomics are compare-and-swap loops, which take ever longer as more of them collide.
-_STALLING = {"rows_bf16_equal", "embedding_bf16_equal", "scalars_f16_equal", "scalars_f16_zipf"}
+_STALLING = {f"{name}_{ids}" for name in ("rows_bf16", "scalars_f16") for ids in ("zipf", "equal")}
+_STALLING.add("embedding_bf16_equal")
 
 CASES = [
     Case(
