@@ -90,13 +90,11 @@ def _gathered(array: Array, batched: Sequence[int], summed: Sequence[int]) -> Ar
 
 
 @rule(Form("solve", Solve), numerics="default")
-def solve_for_thin_factor(solve: Solve, site: Site) -> Replacement | None:
+def solve_for_thin_factor(solve: Solve) -> Replacement | None:
     """solve(A, u @ v.T)  ->  solve(A, u) @ v.T"""
     thin = Thin.read(solve.right) if solve.is_in_rows else None
     if thin is None:
         return None
-    is_slower = solve.is_slow_for(thin.rank, site.target) > solve.is_slow_for(solve.columns, site.target)
-    require(not is_slower, "a GPU is slow to solve a batch of large systems for few columns")
 
     def build(matrix: Array, lu: Array, permutation: Array, *arrays: Array) -> Array:
         across, along = thin.sides(arrays)

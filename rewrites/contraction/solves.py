@@ -92,17 +92,12 @@ class Solve:
         shape = [self.right.shape[axis] for axis in self.order]
         return columns.reshape(shape).transpose(np.argsort(self.order).tolist())
 
-    def is_slow_for(self, columns: int, target: Target) -> bool:
-        """cuBLAS took six times as long over one column of a batch of 400 x 400 systems as over all 400."""
-        return not target.is_cpu and math.prod(self.batch) > 1 and self.size > 32 > columns
-
     def seconds(self, columns: int, target: Target) -> float:
         """Of solving for this many columns, given the factors."""
         count, size = math.prod(self.batch), self.size
         work, traffic = count * size * size * columns, self.matrix.nbytes / target.bandwidth
         if not target.is_cpu:  # each row waits for the one before
-            waiting = size * (7 if self.is_slow_for(columns, target) else 1.1)
-            return (20 + waiting) * MICROSECOND + count * 0.3 * NANOSECOND + traffic + work / 8e12
+            return (20 + 1.1 * size) * MICROSECOND + count * 0.3 * NANOSECOND + traffic + work / 8e12
         copies = 8 * count * size * columns * self.matrix.dtype.itemsize / target.bandwidth
         return 6 * target.launch + count * 150 * NANOSECOND + 4 * traffic + copies + work / 25e9
 

@@ -78,7 +78,7 @@ def test_near_misses_are_left_alone(rule, fn):
 
 @pytest.mark.parametrize("target", [CPU, H100], ids=["cpu", "h100"])
 def test_each_matrix_is_read_once_and_nothing_is_stacked_but_the_results(target):
-    found = operations(reweighted, [spec(1400, 1400)] * 2, spec(1400), spec(48, 1400), target=target)
+    found = operations(reweighted, [spec(1408, 1408)] * 2, spec(1408), spec(48, 1408), target=target)
     assert (found.count("dot_general"), found.count("reduce_sum")) == (2, 0)
     assert found.count("stack") + found.count("concatenate") <= 4
 
