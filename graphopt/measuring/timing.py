@@ -13,8 +13,9 @@ Stopwatch = Callable[[], float]
 
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 200
-QUEUED_CALLS = 5
-LONG_CALL_SECONDS = 0.02  # beside this, the cost of launching a call is lost in the noise
+QUEUED_CALLS, QUEUED_SECONDS = 5, 0.05
+# Launching a whole network takes up to 5 ms. Only beside this is that lost in the noise.
+LONG_CALL_SECONDS = 0.25
 
 
 def median_seconds(stopwatches: Mapping[str, Stopwatch], budget_seconds: float) -> dict[str, float]:
@@ -36,8 +37,9 @@ def stopwatch(compiled: jax.stages.Compiled, args: tuple[Any, ...]) -> Stopwatch
     """Warms `compiled` up, and returns a function that times one call: on a GPU, in device time."""
     wall = functools.partial(_wall_seconds, compiled, args)
     wall()
-    if jax.default_backend() != "gpu" or wall() > LONG_CALL_SECONDS:
+    if jax.default_backend() != "gpu" or (once := wall()) > LONG_CALL_SECONDS:
         return wall
+    calls = max(1, min(QUEUED_CALLS, int(QUEUED_SECONDS / once)))
 
     from jax.experimental.mosaic.gpu import profiler
 
@@ -47,7 +49,7 @@ def stopwatch(compiled: jax.stages.Compiled, args: tuple[Any, ...]) -> Stopwatch
     def device_seconds() -> float:
         _, milliseconds = profiled(*args)
         # Wall time hides a call shorter than its launch; summing kernels counts parallel streams twice.
-        queued = wall(calls=QUEUED_CALLS)
+        queued = wall(calls=calls)
         return min(queued, milliseconds / 1e3) if milliseconds else queued
 
     return device_seconds
