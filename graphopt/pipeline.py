@@ -15,7 +15,7 @@ from graphopt.engine.half_products import widen_half_products
 from graphopt.engine.options import Options
 from graphopt.engine.rewriter import Rewriter
 from graphopt.engine.rules import USER_FAMILY, Catalog
-from graphopt.engine.select import choose
+from graphopt.engine.select import MIN_MEASURED_SPEEDUP, choose
 from graphopt.engine.simplify import merge_common_subexpressions, simplify
 from graphopt.engine.splice import splice
 from graphopt.engine.target import Target
@@ -53,9 +53,23 @@ def run(
     meter = Meter(lambda part, inner, where, same: _rewrite(part, inner, where, same, (), catalog).jaxpr)
     outcome = _rewrite(jaxpr, options, target, meter, also_inline, catalog)
     # What the user asked for by name may be there for something other than speed.
-    if not outcome.applied or options.deterministic or options.gate or USER_FAMILY in _families(outcome):
+    if options.deterministic or options.gate or USER_FAMILY in _families(outcome) or target.device is None:
         return outcome
-    whole = meter.time_function(emit(capture(jaxpr, also_inline)), outcome.jaxpr, options, target)
+
+    def timed(rewritten: Outcome) -> Estimate | None:
+        if not rewritten.applied:
+            return None
+        return meter.time_function(emit(capture(jaxpr, also_inline)), rewritten.jaxpr, options, target)
+
+    whole = timed(outcome)
+    if whole is not None or not outcome.applied:
+        # A piece that is timed alone cannot fuse with its neighbours, so the model is sometimes nearer.
+        modelled = _rewrite(jaxpr, replace(options, select="model"), target, None, also_inline, catalog)
+        rival = timed(modelled)
+        if rival and MIN_MEASURED_SPEEDUP * rival.after < min(
+            rival.before, whole.after if whole else math.inf
+        ):
+            return modelled
     if whole is None or whole.after < whole.before:
         return outcome
     return _withdrawn(outcome, jaxpr, "the whole function is measured to be faster as written", whole)

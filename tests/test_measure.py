@@ -103,6 +103,12 @@ def test_the_original_is_kept_if_the_whole_function_is_faster_that_way(clock):
     assert not outcome.applied and "whole function" in outcome.declined[0].reason
 
 
+@pytest.mark.parametrize(("alone", "rivals"), [(2.0, RIVALS), (99.0, RIVALS[1:])])
+def test_the_models_choice_is_kept_if_the_whole_function_is_faster_that_way(clock, alone, rivals):
+    clock.prices |= {"tan": alone, "sinh": 20.0, ("sinh", "exp"): 1.0}
+    assert winners(lambda x: jnp.exp(jnp.sin(x)), *rivals) == ["by_sinh"]
+
+
 @pytest.mark.parametrize(("fused_seconds", "expected"), [(11.0, "fused"), (13.0, "by_tan")])
 def test_a_fused_candidate_is_timed_against_the_best_treatment_of_its_parts(clock, fused_seconds, expected):
     clock.prices["cosh"] = fused_seconds

@@ -1,7 +1,7 @@
 """Keeps rewrites clear of a fault in XLA's CPU back end, which cannot run some bfloat16 products.
 
-A dot of bfloat16 operands into float32 compiles, but for some shapes it fails with "Unsupported element type
-for DotThunk". Products of bfloat16 numbers are exact in float32, so widening them first changes no result.
+Up to JAX 0.11.2, a dot of bfloat16 operands into float32 can fail with "Unsupported element type for
+DotThunk" if its right operand has several free axes. Widening the operands first changes no result.
 """
 
 import functools
@@ -21,7 +21,9 @@ def widen_half_products(graph: Graph) -> None:
     for node in graph.schedule():
         if node.op != "dot_general" or not node.lineage or node.output.dtype != jnp.float32:
             continue
-        if any(value.dtype == jnp.bfloat16 for value in node.inputs):
+        (_, summed), (_, batched) = node.params["dimension_numbers"]
+        free = node.inputs[1].ndim - len(summed) - len(batched)
+        if free > 1 and any(value.dtype == jnp.bfloat16 for value in node.inputs):
             widened = Replacement(functools.partial(_widened, node), node.inputs, "")
             splice.splice(graph, node.outputs, splice.trace(widened, node, node.outputs, _STEP))
 
