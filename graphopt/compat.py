@@ -21,6 +21,8 @@ Jaxpr = Any
 
 JAX_VERSION: tuple[int, ...] = jax.__version_info__
 HAS_MOSAIC_GPU = JAX_VERSION >= (0, 11, 2)
+# On the CPU, such a product takes 15 times as long on 0.11.2 as on 0.10.2 and 0.12.1.
+SLOW_TRANSPOSED_BFLOAT16_DOTS = JAX_VERSION[:2] == (0, 11)
 MOSAIC_ASSIGNMENT_REJECTS_CONFLICTS = JAX_VERSION >= (0, 12)  # of banks; `plgpu.store` came with that
 _CALLS_TAKE_JAXPRS = hasattr(jex, "create_call_primitive")
 
