@@ -66,9 +66,8 @@ def run(
         # A piece that is timed alone cannot fuse with its neighbours, so the model is sometimes nearer.
         modelled = _rewrite(jaxpr, replace(options, select="model"), target, None, also_inline, catalog)
         rival = timed(modelled)
-        if rival and MIN_MEASURED_SPEEDUP * rival.after < min(
-            rival.before, whole.after if whole else math.inf
-        ):
+        best = whole.after if whole else math.inf
+        if rival and MIN_MEASURED_SPEEDUP * rival.after < min(rival.before, best):
             return modelled
     if whole is None or whole.after < whole.before:
         return outcome

@@ -165,8 +165,9 @@ def into_copies(found: IndexMap, site: Site, table_bytes: int) -> float:
 def packed(found: IndexMap, site: Site, slots: int, choices: int) -> float:
     """One scatter with rows `slots` times as long, and the passes that clear its table and add it up."""
     target = site.target
+    is_single = accumulator(found.operand.dtype).itemsize == 4  # no atomic takes several doubles
     # On an H200 there was no gain for updates wider than one number, or with many slots to choose from.
-    scatters = 1 + choices / 8 if found.width == 1 and choices <= 16 else slots
+    scatters = 1 + choices / 8 if found.width == 1 and choices <= 16 and is_single else slots
     table = 2 * target.launch + (4 * slots + 1) * 4 * found.operand.size / target.bandwidth
     return scatters * access(found, site, columns=1) + table + transposing(found, target)
 

@@ -168,8 +168,7 @@ def scatter_adds_packed(site: Site) -> Replacement | None:
         sums = table.add(jnp.concatenate(packed, 1), mode="drop", wrap_negative_indices=False)
         terms = [given[value].astype(wide).reshape(first.operand.shape) for value in others]
         for slot, plane in zip(slots, jnp.split(sums, len(packed), 1), strict=False):
-            rolled = jnp.roll(_as_operand(first, plane), slot, [along.axis for along in varying])
-            terms.append(rolled)
+            terms.append(jnp.roll(_as_operand(first, plane), slot, [along.axis for along in varying]))
         total: Array = functools.reduce(operator.add, terms)
         return total.astype(first.operand.dtype).reshape(site.node.output.shape)
 

@@ -71,7 +71,8 @@ def read(index: Value, facts: Facts) -> Piecewise:
             if node.op in ("broadcast_in_dim", "reshape", "squeeze"):
                 inner = visit(node.inputs[0], reach - 1)
                 order = node.params.get("broadcast_dimensions", node.params.get("dimensions"))
-                return inner._replace(source=(node.op, value.shape, order and tuple(order), inner.source))
+                layout = node.op, node.inputs[0].shape, value.shape, order and tuple(order)
+                return inner._replace(source=(layout, inner.source))
             if node.op in ("add", "sub"):
                 for varying, fixed in [node.inputs, node.inputs[::-1]][: 2 if node.op == "add" else 1]:
                     if (amount := fill_of(fixed, facts)) is not None:

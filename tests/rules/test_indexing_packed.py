@@ -74,6 +74,22 @@ def test_the_gradients_of_interpolations_are_packed(warp, image, points):
     assert_rewrites(RULE, warp, rand(*image), *coordinates)
 
 
+def test_equal_indices_share_one_slot():
+    assert_rewrites(
+        RULE, lambda x, v, i: x.at[i].add(v).at[i].add(v * v), rand(6), rand(4), np.array([1, 9, -1, 1])
+    )
+
+
+def test_indices_are_packed_with_64_bit_types_on_unless_they_are_narrowed():
+    def deposit(x, v, i):
+        return x.at[i].add(v).at[i + 1].add(v * v)
+
+    places = np.array([-7, -1, 0, 5, 6, MOST])
+    with jax.enable_x64(True):
+        assert_rewrites(RULE, deposit, rand(6), rand(6), places.astype(np.int32))
+        assert refusal(RULE, deposit, rand(6), rand(6), places) is None
+
+
 def test_a_place_keeps_its_own_nan_and_its_own_zero():
     def deposit(x, u, v, i):
         return x.at[i].add(u).at[i + 1].add(v)
