@@ -78,6 +78,7 @@ def pool_gradient_by_masks(cotangent: Value, image: Value, site: Site) -> Replac
 
     traffic = (2 * image.nbytes + cotangent.nbytes) / target.bandwidth
     passes = 2 if any(map(any, edges)) or overlaps > 1 else 1
+    passes *= 2 if spans[-1] > 2 else 1  # many shifts along the last axis vectorise badly
     if target.is_cpu:
         before, after = 2.5 * image.size * NANOSECOND, passes * 0.6 * image.size * NANOSECOND
     else:

@@ -104,6 +104,7 @@ def test_masks_need_small_windows_that_overlap_little():
     assert "over 4" in refusal(MASKS, gradient(pool(lax.max, (3, 3), (1, 1))), spec(9, 9))
     assert "order" in refusal(MASKS, gradient(pool(lax.max, (3, 3), (2, 2))), spec(9, 9), numerics="strict")
     assert "more than 16" in refusal(MASKS, gradient(pool(lax.max, (6, 6), (6, 6))), spec(12, 12))
+    assert MASKS not in chosen(gradient(pool(lax.max, (1, 4), (1, 1))), spec(16, 20_000), target=CPU)
     halving = gradient(pool(lax.max, (1, 2, 2, 1), (1, 2, 2, 1)))
     assert all(chosen(halving, spec(64, 112, 112, 64), target=target) == {MASKS} for target in (CPU, H100))
 
