@@ -144,8 +144,6 @@ def main() -> int:
         parser.error("--torch needs PyTorch, which is not installed")
     if options.enzyme and not importlib.util.find_spec("enzyme_ad"):
         parser.error("--enzyme needs Enzyme-JAX: pip install enzyme-ad")
-    if options.measure and options.jobs > 1:
-        parser.error("--measure times while it compiles, so it needs --jobs 1")
     if (options.torch or options.enzyme) and options.jobs > 1:
         parser.error("--torch and --enzyme are timed as each case ends, so they need --jobs 1")
     if options.list:

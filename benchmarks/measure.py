@@ -71,6 +71,7 @@ class Trial:
         self._result.predicted_seconds = _predicted_seconds(traced)
         for label, jitted in self._contenders().items():
             self._lower(label, jitted)
+        self._is_yet_to_measure = settings.measure
         report = graphopt.explain(self._optimize(self._fresh()), *self._shapes)
         self._result.rules = dict(Counter(entry.rule for entry in report.applied))
         for rule in candidates.legal(report) if settings.candidates else ():
@@ -80,10 +81,13 @@ class Trial:
     def autotune_next(self) -> bool:
         """Compiles one more contender as far as that needs the GPU, and says whether any are left."""
         self.finish_compiling()
+        if not self._waiting:  # it times as it is lowered, so that too needs the device to itself
+            self._lower("graphopt_measured", self._optimize(self._fresh(), select="measure"))
+            self._is_yet_to_measure = False
         label = next(iter(self._waiting))
         self._compiling[label] = Compilation(self._waiting.pop(label))
         self._compiling[label].wait_for_autotuning()
-        return bool(self._waiting)
+        return bool(self._waiting) or self._is_yet_to_measure
 
     def finish_compiling(self) -> None:
         while self._compiling:
@@ -129,8 +133,6 @@ class Trial:
         if settings.outside and result.suite == "core" and program.forward:
             contenders["jit_outside"] = jax.jit(training_step(jax.jit(program.forward)))
             contenders["graphopt_outside"] = jax.jit(training_step(self._optimize(program.forward)))
-        if settings.measure:
-            contenders["graphopt_measured"] = self._optimize(self._fresh(), select="measure")
         return contenders
 
     def _lower(self, label: str, jitted: Any) -> None:

@@ -84,7 +84,7 @@ class Runner:
             self.progress("tracing")
             list(threads.map(lambda job: job.call(measure.begin, job.name, self.settings), jobs))
             self.progress("compiling")
-            in_turn = map if self.machine.platform == "gpu" else threads.map
+            in_turn = map if self.machine.platform == "gpu" or self.settings.measure else threads.map
             left = jobs
             while left:
                 has_more = list(in_turn(lambda job: job.advance(Trial.autotune_next), left))

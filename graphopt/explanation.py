@@ -79,6 +79,8 @@ def _whole(jaxpr: Jaxpr, parts: Sequence[tuple[Report, int]], target: Target) ->
     wholes = [(report.whole, runs) for report, runs in parts if report.whole]
     if len(wholes) < len(parts):
         return None
+    if wholes[0][0].measured_before is not None and _is_one_region(jaxpr):
+        return wholes[0][0]
     options = next(filter(None, (region.options_of(eqn.primitive) for eqn in compat.equations(jaxpr))))
     if target.partitioned:
         regions = {eqn.primitive for eqn in compat.equations(jaxpr) if region.options_of(eqn.primitive)}
@@ -90,6 +92,15 @@ def _whole(jaxpr: Jaxpr, parts: Sequence[tuple[Report, int]], target: Target) ->
     return Whole(
         price.seconds, seconds, price.peak_bytes, max(peak, *(e.peak_bytes_after for e, _ in wholes))
     )
+
+
+def _is_one_region(jaxpr: Jaxpr) -> bool:
+    if len(jaxpr.eqns) != 1:
+        return False
+    [eqn] = jaxpr.eqns
+    if eqn.primitive.name == "jit":
+        return _is_one_region(eqn.params["jaxpr"])
+    return region.options_of(eqn.primitive) is not None
 
 
 def explain_region(
@@ -116,7 +127,7 @@ def explain_region(
         remaining=by_line_and_kind(provenance.remaining(drawn)),
         regions=[drawn],
         workarounds=list(map(provenance.located, outcome.workarounds)),
-        whole=pricing.whole(before, after, target.rates) if target.has_cost_model else None,
+        whole=pricing.whole(before, after, target.rates, outcome.times) if target.has_cost_model else None,
     )
 
 

@@ -45,6 +45,8 @@ class Outcome:
     workarounds: list[Entry] = field(default_factory=list)
     # What the rules were given in place of a program that is split over devices.
     per_shard: Jaxpr | None = None
+    # The whole function's, where measured selection took them.
+    times: Estimate | None = None
 
     def compared(self, original: Jaxpr) -> tuple[Jaxpr, Jaxpr]:
         """Before and after, both as one device runs them."""
@@ -96,9 +98,9 @@ def run(
         rival = timed(modelled)
         best = whole.after if whole else math.inf
         if rival and MIN_MEASURED_SPEEDUP * rival.after < min(rival.before, best):
-            return modelled
+            return replace(modelled, times=rival)
     if whole is None or whole.after < whole.before:
-        return outcome
+        return replace(outcome, times=whole)
     return _withdrawn(outcome, jaxpr, "the whole function is measured to be faster as written", whole)
 
 
@@ -195,7 +197,7 @@ def _finished(outcome: Outcome, target: Target) -> Outcome:
 
 def _withdrawn(outcome: Outcome, original: Jaxpr, reason: str, times: Estimate | None = None) -> Outcome:
     unneeded = [replace(e, reason=reason, after=None, estimate=times or e.estimate) for e in outcome.applied]
-    return Outcome(original, [], outcome.declined + unneeded, history=outcome.history)
+    return Outcome(original, [], outcome.declined + unneeded, history=outcome.history, times=times)
 
 
 @contextlib.contextmanager

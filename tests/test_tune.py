@@ -59,6 +59,19 @@ def test_it_replaces_times_that_were_taken_on_made_up_inputs_and_tries_every_var
     assert reasons(jnp.sin, SEVENS) == ["second"] and not seen
 
 
+@pytest.mark.parametrize("fn", [jnp.sin, graphopt.optimize(jnp.sin)], ids=["plain", "optimised"])
+def test_the_headline_is_what_was_measured(fn):
+    report = graphopt.tune(fn, SEVENS)
+    assert "The whole function (measured): 2 s -> 1 s, 2x faster" in report.to_text()
+    whole = json.loads(report.to_json())["whole"]
+    assert (whole["measured_before"], whole["measured_after"]) == (2, 1)
+
+
+def test_the_headline_is_an_estimate_where_only_a_part_was_measured():
+    report = graphopt.tune(lambda x: jnp.exp(graphopt.optimize(jnp.sin)(x)), SEVENS)
+    assert report.applied and "The whole function (estimated)" in report.to_text()
+
+
 @dataclass(frozen=True)
 class Tiled:
     """Stands for a kernel, whose second variant is the quick one."""

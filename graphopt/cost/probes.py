@@ -37,7 +37,8 @@ def probes(is_cpu: bool) -> Iterator[Probe]:
     yield probe("branch", lambda x: lax.fori_loop(0, 50, lambda _, y: _until_large(y) - 16, x), (256,))
     yield probe("multiply_adds", _polynomials(16 if is_cpu else 100), (count // 4,))
     yield probe("transcendentals", lambda x: sum(jnp.exp(x / n) for n in range(2, 34)), (count // 4,))
-    yield probe("loads", _shifted_sum, (count // (2**16 if is_cpu else 2**12), 2048))
+    if is_cpu:  # on a GPU this probe, and the two below that a GPU skips, are far quicker than real programs
+        yield probe("loads", _shifted_sum, (count // 2**16, 2048))
 
     square = side, side
     yield probe("matmul_highest", lambda a, b: jnp.dot(a, b, precision="highest"), square, square)
@@ -53,8 +54,8 @@ def probes(is_cpu: bool) -> Iterator[Probe]:
     table = 2**14 if is_cpu else 2**20
     # Unsigned indices are not wrapped, and so few stay in a CPU's cache: little else takes time.
     indices = Operand((2**16 if is_cpu else count // 4,), np.uint32, table)
-    # Real indices are seldom random, so the table fits the nearest cache.
-    yield probe("gathers", _lookups, Operand((1024,), np.uint32, 1024), indices._replace(limit=1024))
+    if is_cpu:  # real indices are seldom random, so the table fits the nearest cache
+        yield probe("gathers", _lookups, Operand((1024,), np.uint32, 1024), indices._replace(limit=1024))
     yield probe("scatters", lambda x, i, y: x.at[i].add(y), (table,), indices, indices.shape)
     if not is_cpu:
         yield probe(
@@ -64,7 +65,10 @@ def probes(is_cpu: bool) -> Iterator[Probe]:
     yield probe("butterflies", jnp.fft.rfft, (count // 2**14, 2**12))
     yield probe("column_step", lax.linalg.lu, (2048, 8, 8) if is_cpu else (256, 256))
     yield probe("factoring", lax.linalg.lu, (order, order))
-    yield probe("compile_kernel", _repeated(lambda x: lax.optimization_barrier(jnp.tanh(x[1:])), 24), (128,))
+    if is_cpu:
+        yield probe(
+            "compile_kernel", _repeated(lambda x: lax.optimization_barrier(jnp.tanh(x[1:])), 24), (128,)
+        )
     yield probe("compile_operation", _repeated(lambda x: jnp.where(x > 0.5, x * x, x + 0.1), 120), (4096,))
 
 

@@ -51,11 +51,13 @@ def budget_seconds() -> float:
     raise ValueError(f"GRAPHOPT_MEASURE_SECONDS must be a number of seconds, not {given!r}.")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Program:
     jaxpr: Jaxpr
     # Its real inputs, if they are known.
     arrays: Sequence[Any] | None
+    # Once it is compiled.
+    stopwatch: timing.Stopwatch | None = None
 
 
 class Meter:
@@ -65,9 +67,9 @@ class Meter:
     """
 
     def __init__(self, optimize: Optimizer, arrays: Sequence[Any] | None = None) -> None:
-        self._optimize, self._is_tuning = optimize, arrays is not None
-        # Those of the program that is being rewritten now, which may be an excerpt.
-        self._arrays = arrays
+        self._optimize, self._arrays, self._is_tuning = optimize, arrays, arrays is not None
+        # Most candidates lose, so the sites inside one are timed only once it has won and is in the graph.
+        self._is_inside_candidate = False
         self._tuned: set[str] = set()
         self._budget, self._start = budget_seconds(), time.monotonic()
         self._cache = cache.current()
@@ -84,10 +86,13 @@ class Meter:
         if rewriter.target.device is None or not all(proposal.covered for proposal in proposals):
             return untimed
         rivals, seen, found = [proposal.rule.name for proposal in proposals], set(), []
+        originals: dict[str, _Program] = {}
         for proposal, better_parts in zip(proposals, has_better_parts, strict=True):
             is_variant = (proposal.rule, proposal.root) in seen
             seen.add((proposal.rule, proposal.root))
-            found.append(self._time_proposal(proposal, rivals * better_parts, is_variant, rewriter))
+            found.append(
+                self._time_proposal(proposal, rivals * better_parts, is_variant, rewriter, originals)
+            )
             # A rule that is newer than the pinned times must not upset what they decide.
             if found[-1] is None and not (is_variant or cache.is_pinned()):
                 return untimed
@@ -117,9 +122,17 @@ class Meter:
         return None
 
     def _time_proposal(
-        self, proposal: Proposal, rivals: Sequence[str], is_variant: bool, rewriter: Rewriter
+        self,
+        proposal: Proposal,
+        rivals: Sequence[str],
+        is_variant: bool,
+        rewriter: Rewriter,
+        originals: dict[str, _Program],
     ) -> Times | None:
-        """There are `rivals` if its parts could be rewritten one by one, which is then timed too."""
+        """There are `rivals` if its parts could be rewritten one by one, which is then timed too.
+
+        The proposals of one site share their `originals`, so that each is compiled once.
+        """
         target, options, facts = rewriter.target, rewriter.options, rewriter.facts
         subgraph = Subgraph.of(proposal.covered, [value for value in proposal.replaced if value.is_used])
         original = excerpt.excerpt(subgraph.inputs, subgraph, facts)
@@ -135,13 +148,19 @@ class Meter:
 
         def optimized(program: _Program, *without: str) -> _Program:
             inner = replace(options, disable=options.disable | set(without), gate=None, rules=())
-            outer, self._arrays = self._arrays, program.arrays
+            self._is_inside_candidate = True
             try:
-                return replace(program, jaxpr=self._optimize(program.jaxpr, inner, target, self))
+                return _Program(self._optimize(program.jaxpr, inner, target, self), program.arrays)
             finally:
-                self._arrays = outer
+                self._is_inside_candidate = False
 
-        as_written = functools.cache(lambda: _Program(original, real(subgraph.inputs)))
+        def as_written() -> _Program:
+            if key not in originals:
+                originals[key] = _Program(original, real(subgraph.inputs))
+            return originals[key]
+
+        title = printing.summarize(proposal.covered, proposal.replacement.operands, proposal.replaced)
+        key = _key(title, original, options, target)
         replaced = functools.cache(lambda: _replaced(proposal, facts))
         rule = proposal.rule.name
         if number := proposal.replacement.variant:  # named without being traced
@@ -154,10 +173,9 @@ class Meter:
         }
         if rivals:
             makers["parts"] = lambda: optimized(as_written(), *rivals)
-        may_time = time.monotonic() - self._start < self._budget and (self._is_tuning or not is_variant)
+        may_time = time.monotonic() - self._start < self._budget and not self._is_inside_candidate
+        may_time = may_time and (self._is_tuning or not is_variant)
         may_time = may_time and not (needs_real and as_written().arrays is None)
-        title = printing.summarize(proposal.covered, proposal.replacement.operands, proposal.replaced)
-        key = _key(title, original, options, target)
         formerly = {rule: proposal.rule.formerly}
         seconds = self._seconds(key, title, makers, target, may_time, _SECONDS_PER_SITE, formerly)
         if seconds is None:
@@ -232,9 +250,11 @@ def _time(programs: Mapping[str, _Program], target: Target, budget: float) -> di
         with _device_lock, leaving_as_written(), jax.enable_x64(uses_x64), jax.default_device(target.device):
             stopwatches = {}
             for name, program in programs.items():
-                arrays = tuple(arrays_for(program.jaxpr, program.arrays))
-                jitted = compat.jit(functools.partial(_repeated, program.jaxpr, steps))
-                stopwatches[name] = timing.stopwatch(jitted.lower(*arrays).compile(), arrays)
+                if program.stopwatch is None:
+                    arrays = tuple(arrays_for(program.jaxpr, program.arrays))
+                    jitted = compat.jit(functools.partial(_repeated, program.jaxpr, steps))
+                    program.stopwatch = timing.stopwatch(jitted.lower(*arrays).compile(), arrays)
+                stopwatches[name] = program.stopwatch
             return {name: taken / steps for name, taken in timing.median_seconds(stopwatches, budget).items()}
 
     # Lowering may be going on inside another trace, which a new thread knows nothing of.

@@ -69,10 +69,11 @@ class Pricing:
 UNPRICED = Pricing(None)
 
 
-def whole(original: Jaxpr, rewritten: Jaxpr, rates: Rates) -> Whole:
+def whole(original: Jaxpr, rewritten: Jaxpr, rates: Rates, times: Estimate | None = None) -> Whole:
     before = predict(original, rates)
     after = before if rewritten is original else predict(rewritten, rates)
-    return Whole(before.seconds, after.seconds, before.peak_bytes, after.peak_bytes)
+    measured = (times.before, times.before if rewritten is original else times.after) if times else ()
+    return Whole(before.seconds, after.seconds, before.peak_bytes, after.peak_bytes, *measured)
 
 
 def by_line_and_kind(remaining: Iterable[Remainder]) -> list[Remainder]:

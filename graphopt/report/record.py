@@ -30,6 +30,9 @@ class Whole:
     seconds_after: float
     peak_bytes_before: int
     peak_bytes_after: int
+    # The times that measured selection took, if it took any.
+    measured_before: float | None = None
+    measured_after: float | None = None
 
 
 @dataclass(frozen=True)

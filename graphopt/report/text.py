@@ -62,11 +62,15 @@ def tally(report: Findings) -> str:
 def headline(report: Findings) -> str | None:
     if (whole := report.whole) is None:
         return None
-    seconds, memory = duration(whole.seconds_before), size(whole.peak_bytes_before)
+    gain = Estimate(whole.seconds_before, whole.seconds_after)
+    if whole.measured_before is not None and whole.measured_after is not None:
+        gain = Estimate(whole.measured_before, whole.measured_after, measured=True)
+    seconds, memory = duration(gain.before), size(whole.peak_bytes_before)
     if report.applied:
-        gain = Estimate(whole.seconds_before, whole.seconds_after)
         seconds += f" -> {duration(gain.after)}, {speed(gain)}"
         memory += f" -> {size(whole.peak_bytes_after)}"
+    if gain.measured:
+        return f"The whole function (measured): {seconds}; estimated peak memory {memory}"
     return f"The whole function (estimated): {seconds}; peak memory {memory}"
 
 

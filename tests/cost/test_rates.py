@@ -55,3 +55,8 @@ def test_a_bad_file_gets_a_warning_and_the_default_rates(change, cause, tmp_path
     monkeypatch.setenv("GRAPHOPT_RATES", str(tmp_path / "rates.json"))
     with pytest.warns(GraphoptWarning, match=cause):
         assert target.describe(["cpu"], None).rates == CPU
+
+
+def test_calibrating_a_gpu_measures_only_the_rates_that_the_shipped_file_did():
+    shipped = devices.published("cuda", "NVIDIA H200", 132)
+    assert {probe.rate for probe in probes.probes(is_cpu=False)} == set(shipped.measured)

@@ -130,6 +130,24 @@ def test_a_fused_candidate_is_timed_against_the_best_treatment_of_its_parts(cloc
     assert winners(lambda x: jnp.cos(jnp.sin(x)), RIVALS[0], fused) == [expected]
 
 
+@pytest.mark.parametrize(
+    ("cosh_seconds", "expected"), [(20.0, []), (4.0, ["by_cosh", "cosh_by_tan"])], ids=["loses", "wins"]
+)
+def test_a_site_inside_a_candidate_is_timed_only_once_that_has_won(clock, capsys, cosh_seconds, expected):
+    clock.prices["cosh"] = cosh_seconds
+    rules = offering("by_cosh", SIN, jnp.cosh), offering("cosh_by_tan", Op("cosh", Var("x")), jnp.tan)
+    assert winners(jnp.sin, *rules) == expected
+    assert ("timing cosh" in capsys.readouterr().err) == bool(expected)
+
+
+def test_rivals_share_one_compiled_original(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(meter.timing, "stopwatch", lambda *_: compiled.append(1) or (lambda: 1.0))
+    monkeypatch.setattr(meter.Meter, "time_function", lambda *_: None)
+    run(jnp.sin, *RIVALS)
+    assert len(compiled) == 1 + len(RIVALS)
+
+
 def test_past_the_budget_the_cost_model_decides(clock, monkeypatch):
     monkeypatch.setenv("GRAPHOPT_MEASURE_SECONDS", "0")
     assert winners(jnp.sin, *RIVALS) == ["by_sinh"] and clock.timed == 2  # the whole function, both ways
