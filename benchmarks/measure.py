@@ -71,7 +71,8 @@ class Trial:
         self._result.predicted_seconds = _predicted_seconds(traced)
         for label, jitted in self._contenders().items():
             self._lower(label, jitted)
-        self._is_yet_to_measure = settings.measure
+        # Measuring compiles the original, so it stalls where `jax.jit` does.
+        self._is_yet_to_measure = settings.measure and "jit" in self._waiting
         report = graphopt.explain(self._optimize(self._fresh()), *self._shapes)
         self._result.rules = dict(Counter(entry.rule for entry in report.applied))
         for rule in candidates.legal(report) if settings.candidates else ():
