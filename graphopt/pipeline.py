@@ -143,8 +143,10 @@ def _guarded(
         # What is mandatory may itself be past the bounds, so the other rewrites are held back only once.
         if outcome.graph is None or (journal.has_mandatory and budget):
             break
-        before = replace(original(), seconds=original().seconds + journal.averted_seconds)
-        after = model.of_graph(outcome.graph)
+        after, seconds = model.of_graph(outcome.graph), original().seconds + journal.averted_seconds
+        if meter is not None:  # the model cannot see a gain that comes from the data
+            seconds = max(seconds, after.seconds + journal.promised_seconds)
+        before = replace(original(), seconds=seconds)
         limits = budget or Budget()
         tighter = limits.tightened(before, after, target.rates)
         can_look_far = meter is None and retries_left and not limits.looks_far

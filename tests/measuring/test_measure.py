@@ -148,6 +148,15 @@ def test_rivals_share_one_compiled_original(monkeypatch):
     assert len(compiled) == 1 + len(RIVALS)
 
 
+@pytest.mark.parametrize(("sin_seconds", "expected"), [(10.0, ["roomy"]), (2.5, [])])
+def test_a_measured_gain_earns_the_memory_that_an_estimated_one_does(clock, prices, sin_seconds, expected):
+    clock.prices |= {"sin": sin_seconds, "optimization_barrier": 0.0}
+    clock.price = lambda ops: 1e-4 * sum(clock.prices.get(op, 0.1) for op in ops) / 10
+    prices.update(sin=1e-5, tan=2e-5)
+    roomy = offering("roomy", SIN, lambda x: jnp.tan(lax.optimization_barrier(x.T).T))
+    assert winners(jnp.sin, roomy, args=(np.ones((100, 100), np.float32),)) == expected
+
+
 def test_past_the_budget_the_cost_model_decides(clock, monkeypatch):
     monkeypatch.setenv("GRAPHOPT_MEASURE_SECONDS", "0")
     assert winners(jnp.sin, *RIVALS) == ["by_sinh"] and clock.timed == 2  # the whole function, both ways
