@@ -27,10 +27,11 @@ def position_of_extreme(x: Value, site: Site) -> Replacement | None:
     def build(array: Array) -> Array:
         # Computed a second time, an element might be rounded otherwise, and so not equal the extreme.
         keys = stored(array.astype(accumulator(x.dtype)))
+        # Unless it is stored, the library that reduces also writes out its broadcast.
         if node.op == "argmax":
-            is_best = keys >= keys.max(axis, keepdims=True)
+            is_best = keys >= stored(keys.max(axis, keepdims=True))
         else:
-            is_best = keys <= keys.min(axis, keepdims=True)
+            is_best = keys <= stored(keys.min(axis, keepdims=True))
         # Only reductions of floats are vectorised. A NaN beats every number, so it ranks below zero.
         positions = lax.broadcasted_iota(np.float32, x.shape, axis)
         ranks = jnp.where(keys != keys, positions - length, jnp.where(is_best, positions, length - 1))
