@@ -121,6 +121,8 @@ class Interpreter:
         return each(Expression.__add__, start, constants(offsets.reshape(self.layout.tile(value)), INDEX))
 
     def _literal(self, value: Value) -> Parts:
+        if value.literal is None:  # NumPy would make a NaN of it
+            raise LookupError(f"a lane reads {value}, which it was not given")
         is_known = value.is_plain_array and not isinstance(value.literal, jax.core.Tracer)
         require(
             is_known and self.layout.tile(value) == value.shape,

@@ -114,7 +114,7 @@ def _piece_from(site: Site) -> _Piece | None:
     owners: dict[_Piece, Node] = site.facts.remember("owners of pieces of lanes", dict)
     if not _is_short(node) or (node.op not in _SOLVERS and is_finished_work(node)):
         return None
-    if node not in pieces or (owners.get(pieces[node]) is node and not pieces[node].is_current):
+    if node not in pieces or (owners.get(pieces[node], node) is node and not pieces[node].is_current):
         if (region := _seeded(site)) is None:
             return None
         region.grow()

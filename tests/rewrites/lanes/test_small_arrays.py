@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
+from graphopt.decorator import jit_with
 from graphopt.engine.options import Options
 from graphopt.engine.target import CPU, H100
 from tests.rewrites.lanes.examples import assert_fires, batched
@@ -222,3 +223,13 @@ def test_a_lookup_that_fills_narrows_its_indices_as_jax_does(dtype):
     with jax.enable_x64(True):
         ids = np.resize(np.array([1, 2**32 + 2, 7, 2**40, 0], dtype), (40, 3))
         assert_rewrites("small_arrays_as_scalars", jax.vmap(fn), abs(rand(40, 4)), ids, gradients=False)
+
+
+def test_a_piece_is_cut_out_again_once_an_earlier_one_has_replaced_what_it_reads():
+    def fn(x, w, d):
+        ids = jnp.arange(6).reshape(3, 2) * 3 % 9 - 1 + jnp.isnan(w)
+        y = jnp.einsum("nk...,nk->n...", x[ids], w)
+        return y, jnp.resize(y, (4, 2)) * jnp.linalg.det(jnp.diag(jnp.tanh(d) - 2)) / 16
+
+    args = rand(6, 3, 4), rand(3, 2), rand(4)
+    assert_close(jit_with(fn, Options(select="always"))(*args), fn(*args))
