@@ -12,12 +12,12 @@ from graphopt.compat import Jaxpr
 from graphopt.cost import control
 from graphopt.cost.model import Model
 from graphopt.engine import budget as budgets
-from graphopt.engine import collector, hedging, shards
+from graphopt.engine import collector, hedging, scheduling, shards
 from graphopt.engine.budget import Budget
 from graphopt.engine.failures import is_strict
 from graphopt.engine.options import Options
 from graphopt.engine.rewriter import Journal, Rewriter
-from graphopt.engine.rules import USER_FAMILY, Catalog
+from graphopt.engine.rules import USER_FAMILY, Catalog, Stage
 from graphopt.engine.select import MIN_MEASURED_SPEEDUP, choose
 from graphopt.engine.simplify import merge_common_subexpressions, simplify
 from graphopt.engine.target import Target
@@ -130,16 +130,23 @@ def _guarded(
     """Keeps the function within its bounds on memory and compile time, and unchanged if it gains little."""
 
     def attempt(
-        budget: Budget | None, gate: Callable[[Entry], bool] | None = None
+        budget: Budget | None, schedules: bool, gate: Callable[[Entry], bool] | None = None
     ) -> tuple[Outcome, Journal]:
-        return _rewrite(jaxpr, replace(options, gate=gate), target, meter, also_inline, catalog, budget)
+        given = replace(options, gate=gate)
+        return _rewrite(jaxpr, given, target, meter, also_inline, catalog, budget, schedules=schedules)
 
-    if options.select == "always" or not target.has_cost_model:
-        return _finished(attempt(None, options.gate)[0], target)
+    if not target.has_cost_model:
+        return _finished(attempt(None, False, options.gate)[0], target)
     model, budget = Model(target.rates, inside_loop=target.inside_loop), None
     original = functools.cache(lambda: model.of_graph(capture(jaxpr, also_inline)))
-    for retries_left in reversed(range(_RETRIES + 1)):
-        outcome, journal = attempt(budget)
+    (outcome, journal), schedules, is_forced = attempt(None, False), False, options.select == "always"
+    # Measured selection times the model's program too, which is how it comes to try a schedule.
+    if meter is None and not journal.has_mandatory:
+        rival = functools.partial(attempt, None, True)
+        outcome, journal, schedules = _with_schedule(outcome, journal, rival, model, is_forced)
+    for retries_left in reversed(range(0 if is_forced else _RETRIES + 1)):
+        if budget is not None:
+            outcome, journal = attempt(budget, schedules)
         # What is mandatory may itself be past the bounds, so the other rewrites are held back only once.
         if outcome.graph is None or (journal.has_mandatory and budget):
             break
@@ -161,8 +168,30 @@ def _guarded(
         budget = tighter
     # A gate picks among the rewrites that the function gets without it.
     if options.gate is not None:
-        outcome, _ = attempt(budget and budget.renewed(), options.gate)
+        outcome, _ = attempt(budget and budget.renewed(), schedules, options.gate)
     return _finished(outcome, target)
+
+
+def _with_schedule(
+    outcome: Outcome,
+    journal: Journal,
+    rival: Callable[[], tuple[Outcome, Journal]],
+    model: Model,
+    is_forced: bool,
+) -> tuple[Outcome, Journal, bool]:
+    """The better of `outcome` and its `rival`, which schedules first, and whether that is the rival."""
+    plain = journal.history.graph
+    if plain is None or not scheduling.pays_for_temporaries(plain, model):
+        return outcome, journal, False
+    scheduled, its_journal = rival()
+    lost = scheduled.declined
+    if scheduled.graph is not None:
+        estimate, refusal = scheduling.compare(plain, scheduled.graph, model)
+        entry = scheduling.credit(its_journal, estimate)
+        if is_forced or refusal is None:
+            return scheduled, its_journal, True
+        lost = [replace(entry, reason=refusal, after=None)]
+    return replace(outcome, declined=outcome.declined + lost), journal, False
 
 
 def _rewrite(
@@ -173,13 +202,19 @@ def _rewrite(
     also_inline: Collection[Any],
     catalog: Catalog | None,
     budget: Budget | None = None,
+    *,
+    schedules: bool = False,
 ) -> tuple[Outcome, Journal]:
     """The outcome's graph is not emitted yet."""
     graph, rules = capture(jaxpr, also_inline), (catalog or rewrites.catalog()).extended(options.rules)
     rewriter = Rewriter(rules, options, target, meter=meter, budget=budget)
     journal = rewriter.journal
     journal.history.begin(graph)
-    _optimize(graph, rewriter)
+    if schedules:
+        scheduling.schedule(graph, replace(rewriter, budget=None))
+    # With no schedule, a first attempt would only repeat the one that was made without.
+    if journal.applied or not schedules or options.gate:
+        _optimize(graph, rewriter)
     if options.select == "model" and target.has_cost_model:
         hedging.hedge(lambda: _nested(graph, rewriter), lambda: rewriter.model.of_graph(graph))
     outcome = Outcome(jaxpr, journal.applied, list(journal.declined.values()), graph, journal.history)
@@ -220,7 +255,7 @@ def _optimize(graph: Graph, rewriter: Rewriter) -> None:
     if rewriter.options.rules:
         simplify(graph, replace(rewriter, catalog=Catalog(rewriter.options.rules)))
     simplify(graph, rewriter)
-    choose(graph, replace(rewriter, meter=None, before_bodies=True))
+    choose(graph, replace(rewriter, meter=None, stage=Stage.BEFORE_BODIES))
     # Before choosing, so that the loops which candidates bring are left as they were written.
     _optimize_bodies(graph, rewriter)
     choose(graph, rewriter)

@@ -18,6 +18,7 @@ from graphopt.compat import Jaxpr
 from graphopt.engine.failures import tolerate
 from graphopt.engine.options import Options
 from graphopt.engine.rewriter import Rewriter
+from graphopt.engine.rules import Stage
 from graphopt.engine.select import MIN_SPEEDUP, saving_within
 from graphopt.engine.target import Target, describe
 from graphopt.ir.capture import capture
@@ -130,7 +131,7 @@ def _likely_target() -> Target | None:
 
 def _may_stream(options: Options) -> bool:
     rules = (
-        rule for rule in rewrites.catalog().rules if rule.family == "streaming" and not rule.before_bodies
+        rule for rule in rewrites.catalog().rules if rule.family == "streaming" and rule.stage is Stage.MAIN
     )
     return any(options.disable.isdisjoint(("all", *r.names)) and options.allows(r.numerics) for r in rules)
 

@@ -124,6 +124,11 @@ class Case:
         """For the steps that have 64-bit indices to offer."""
         return self.seed % 2 == 0 and any(step.name == "odd_indices" for step in self.program.steps)
 
+    @property
+    def is_crowded(self):
+        """Whether to take even its few temporaries for too many, so that it is run in blocks."""
+        return self.seed % 3 == 0
+
     def _batch_axes(self, level):
         rng = random.Random(self.seed + level)
         return (rng.choice([0, -1]), *(rng.choice([None, 0, -1]) for _ in self.program.arguments[1:]))

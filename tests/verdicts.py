@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphopt import agreement, compat, region
+from graphopt.cost import memory
 from graphopt.engine.failures import GraphoptWarning
 from graphopt.ir.widening import run_widened
 from tests.support import is_differentiable
@@ -32,6 +33,7 @@ def judge(case, *, folded=False):
 
     with (
         mock.patch.object(region, "rewrite", recording),
+        mock.patch.object(memory, "FRESH_PAGES_BYTES", 64 if case.is_crowded else memory.FRESH_PAGES_BYTES),
         warnings.catch_warnings(),
         jax.enable_x64(case.has_x64),
     ):

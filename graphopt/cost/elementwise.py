@@ -10,6 +10,7 @@ from graphopt.ir import ops
 from graphopt.ir.affine import fill_of
 from graphopt.ir.facts import Facts
 from graphopt.ir.graph import Node
+from graphopt.ir.reshapes import is_reshape
 
 # Elementwise too, though no rule moves them.
 POINTWISE = frozenset({"bitcast_convert_type", "eq_to", "le_to", "lt_to", "igamma", "polygamma", "zeta"})
@@ -133,8 +134,14 @@ def _transposing_steps(node: Node, rates: Rates) -> float:
     # Rows that lie a whole number of pages apart fall in the same sets of a CPU's cache. Only a transpose
     # that stands alone is done in blocks.
     apart = math.prod(operand.shape[order[-1] + 1 :]) * result.dtype.itemsize
-    is_alone = result.output_slots or all(user.op == "dot_general" for user in result.users)
+    is_alone = result.output_slots or all(_is_for_a_library(user) for user in result.users)
     return 3.0 if apart % _PAGE == 0 and not is_alone else 0.3
+
+
+def _is_for_a_library(user: Node) -> bool:
+    if is_reshape(user) or (user.op == "slice" and user.output.size == user.inputs[0].size):
+        return all(map(_is_for_a_library, user.output.users)) and user.output.is_used
+    return user.op in ("conv_general_dilated", "dot_general")
 
 
 def stride(node: Node) -> int:

@@ -14,6 +14,8 @@ _OVERWRITING = control.LOOPS | {"sort"}
 # From this size a CPU's allocator does not reuse memory, so every call faults fresh pages in, at so many
 # scalar steps a byte.
 FRESH_PAGES_BYTES, _FAULT_STEPS = 2**25, 0.2
+# XLA orders a CPU's kernels to run side by side, and so allocates about this many times the peak found here.
+CPU_SLACK = 1.3
 
 
 def last_uses(kernels: Sequence[Kernel]) -> dict[Value, Kernel]:
@@ -54,7 +56,8 @@ def growth(
 
 def faulting_seconds(peak: int, rates: Rates) -> float:
     """For each byte that a call allocates. XLA asks for all its temporaries at once."""
-    return _FAULT_STEPS / rates.scalar_steps if rates.is_cpu and peak >= FRESH_PAGES_BYTES else 0.0
+    is_fresh = rates.is_cpu and CPU_SLACK * peak >= FRESH_PAGES_BYTES
+    return _FAULT_STEPS / rates.scalar_steps if is_fresh else 0.0
 
 
 def on_one_device(value: Value) -> int:

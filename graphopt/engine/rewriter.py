@@ -13,7 +13,7 @@ from graphopt.engine import splice
 from graphopt.engine.budget import FAR_REASON, Budget
 from graphopt.engine.failures import RuleError, is_strict, tolerate
 from graphopt.engine.options import Options
-from graphopt.engine.rules import USER_FAMILY, Catalog, DeclinedError, Replacement, Rule, Site, require
+from graphopt.engine.rules import USER_FAMILY, Catalog, DeclinedError, Replacement, Rule, Site, Stage, require
 from graphopt.engine.target import Target
 from graphopt.ir import calls, ops, printing
 from graphopt.ir.facts import Facts
@@ -137,7 +137,7 @@ class Rewriter:
     budget: Budget | None = None
     # How often one call runs the graph at hand.
     runs: int = 1
-    before_bodies: bool = False
+    stage: Stage = Stage.MAIN
 
     @cached_property
     def model(self) -> Model:
@@ -154,7 +154,7 @@ class Rewriter:
         is_plain = all(v.is_plain_array and v.size for v in (*node.inputs, *node.outputs))
         if not (is_plain or node.bodies or node.op in ops.DRAWS):
             return
-        for rule in (rule for rule in rules if rule.before_bodies == self.before_bodies):
+        for rule in (rule for rule in rules if rule.stage is self.stage):
             # A candidate's own output is the finished work, not another site to try it.
             if rule.name in self.journal.failed or (
                 candidates and any(s.rule == rule.name for s in node.lineage)
@@ -227,10 +227,14 @@ class Rewriter:
             self.journal.promised_seconds += self.runs * (estimate.before - estimate.after)
         self.journal.declined.pop((rule.name, root), None)
         users = [user for value in proposal.replaced for user in value.users]
+        history = self.journal.history
+        for copy, node in splice.adopt_replays(fragment, replacement).items():
+            history.copies[copy] = history.copies.get(node, node)
         nodes = splice.splice(graph, proposal.replaced, fragment, in_turn=replacement.in_turn)
         if replacement.template is not None:
             self.journal.settled.update(nodes)
-        self.journal.history.changes.append(Change(entry, root, covered, nodes))
+        removed = [] if replacement.replays else covered
+        history.changes.append(Change(entry, root, removed, [n for n in nodes if n not in history.copies]))
         if is_strict():
             if len(graph.nodes) <= _VERIFY_WHOLE_UP_TO:
                 verify(graph)

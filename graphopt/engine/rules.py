@@ -1,5 +1,6 @@
 """What a rule is, and what it may say: a replacement, a refusal with its reason, or nothing."""
 
+import enum
 import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -97,6 +98,8 @@ class Replacement:
     kernel: PricedKernel | None = None
     # Which of the kernel's variants that is, if not the one that its planner chose.
     variant: int = 0
+    # Nodes whose work `build` only schedules anew, each under `splice.replaying`. A report looks through it.
+    replays: Sequence[Node] = ()
 
     def __call__(self, *arrays: jax.Array) -> Any:
         return self.build(*arrays) if self.kernel is None else self.build(self.kernel, *arrays)
@@ -117,6 +120,16 @@ RuleFunction = Callable[..., Replacement | Iterable[Replacement] | None]
 USER_FAMILY = "user"
 
 
+class Stage(enum.Enum):
+    """When a candidate is chosen."""
+
+    # It schedules the whole function, and is judged by `graphopt.engine.scheduling`.
+    FIRST = enum.auto()
+    # It prepares bodies for the rest of its family, and is priced with what they would gain.
+    BEFORE_BODIES = enum.auto()
+    MAIN = enum.auto()
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     name: str
@@ -130,8 +143,7 @@ class Rule:
     keeps_axes: bool
     # The families that it was released in, and the released rules whose work it now does.
     formerly: tuple[str, ...] = ()
-    # A candidate that prepares bodies for the rest of its family. It is priced with what they would gain.
-    before_bodies: bool = False
+    stage: Stage = Stage.MAIN
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -179,7 +191,12 @@ def candidate(
 
 def before_bodies(declared: Rule) -> Rule:
     """Marks a candidate that is chosen before any rule has entered the bodies of loops."""
-    return replace(declared, before_bodies=True)
+    return replace(declared, stage=Stage.BEFORE_BODIES)
+
+
+def schedules(declared: Rule) -> Rule:
+    """Marks a candidate that runs the same work in less memory, for all the other rules to work within."""
+    return replace(declared, stage=Stage.FIRST)
 
 
 class Catalog:

@@ -14,7 +14,7 @@ from graphopt.cost import control, library
 from graphopt.engine.budget import MIN_GAIN
 from graphopt.engine.failures import tolerate
 from graphopt.engine.rewriter import Journal, Proposal, Rewriter, Times
-from graphopt.engine.rules import Catalog
+from graphopt.engine.rules import Catalog, Stage
 from graphopt.ir.graph import Graph, Node
 from graphopt.report.record import Estimate
 
@@ -67,7 +67,7 @@ def choose(graph: Graph, rewriter: Rewriter) -> None:
 def saving_within(graph: Graph, rewriter: Rewriter, family: str) -> float:
     """The seconds that one family's candidates would save. Nothing is changed, or reported."""
     own = Catalog(rule for rule in rewriter.catalog.rules if rule.family == family)
-    trial = replace(rewriter, catalog=own, journal=Journal(), meter=None, before_bodies=False)
+    trial = replace(rewriter, catalog=own, journal=Journal(), meter=None, stage=Stage.MAIN)
     return _price(graph.schedule(), trial)[1]
 
 
@@ -157,7 +157,7 @@ def _offers(proposals: list[Proposal], savings: dict[Node, float], rewriter: Rew
 def _offer(proposal: Proposal, savings: dict[Node, float], rewriter: Rewriter) -> _Offer:
     comparison = proposal.compare(rewriter.model)
     before, after = comparison.before, comparison.after
-    if proposal.rule.before_bodies:
+    if proposal.rule.stage is Stage.BEFORE_BODIES:
         before -= _saving_in_loops(proposal.covered, rewriter, proposal.rule.family)
         after -= _saving_in_loops(proposal.fragment.nodes, rewriter, proposal.rule.family)
     elif proposal.replacement.template is None:

@@ -1,6 +1,7 @@
 """Tracing a replacement, and putting it in the place of what it replaces."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ from graphopt.ir.emit import as_varying
 from graphopt.ir.graph import Graph, Node, Step, Value
 from graphopt.ir.verify import same_type
 from graphopt.ir.walk import computed_after, first_position, moved_up, turns
+
+_REPLAY = "graphopt replay "
 
 
 def to_jaxpr(replacement: Replacement, root: Node, replaced: Sequence[Value]) -> compat.Jaxpr:
@@ -56,11 +59,32 @@ def trace(
     lineage = (*root.lineage, step)
     for graph in fragment.walk():
         for node in graph.nodes:
+            if replacement.replays and _replay_number(node) is not None:
+                continue
             has_left_body = graph is fragment and _origin(node) in nested
             source = nested.get(_origin(node), root.source)
             node.source = compat.called_from(source, root.source) if has_left_body else source
             node.lineage = lineage
     return fragment
+
+
+def replaying(number: int) -> AbstractContextManager[Any]:
+    """What is traced under it does the work of that one of `Replacement.replays`."""
+    return jax.named_scope(f"{_REPLAY}{number}")
+
+
+def adopt_replays(fragment: Graph, replacement: Replacement) -> dict[Node, Node]:
+    """Gives each replay the line and the lineage of the node whose work it does, and says which that is."""
+    nodes = (node for graph in fragment.walk() for node in graph.nodes if replacement.replays)
+    originals = {node: replacement.replays[k] for node in nodes if (k := _replay_number(node)) is not None}
+    for node, original in originals.items():
+        node.source, node.lineage = original.source, original.lineage
+    return originals
+
+
+def _replay_number(node: Node) -> int | None:
+    _, found, number = str(node.source.name_stack).rpartition(_REPLAY)
+    return int(number.partition("/")[0]) if found else None
 
 
 def _origin(node: Node) -> tuple[int, str]:

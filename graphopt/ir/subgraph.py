@@ -82,7 +82,9 @@ class Subgraph:
         return self(*jnp.broadcast_arrays(*arrays), apply=_apply_to_elements)
 
 
-def apply_to_tiles(node: Node, tiles: Sequence[Any], shape: Sequence[int]) -> Sequence[Any]:
+def apply_to_tiles(
+    node: Node, tiles: Sequence[Any], shape: Sequence[int], **changed_params: Any
+) -> Sequence[Any]:
     """`node` on tiles of its operands, which give a tile of this `shape` of its first result."""
     params = {name: None for name in node.params if name.endswith("sharding")}
     sizes = {}
@@ -90,7 +92,7 @@ def apply_to_tiles(node: Node, tiles: Sequence[Any], shape: Sequence[int]) -> Se
         tile, sized = (jnp.shape(tiles[0]), node.inputs[0]) if node.op == "gather" else (shape, node.output)
         triples = zip(node.params[name], tile, sized.shape, strict=True)
         sizes[name] = tuple(size if part == whole else min(size, part) for size, part, whole in triples)
-    results: Any = reapply(node, *tiles, **params, **sizes)
+    results: Any = reapply(node, *tiles, **params, **sizes, **changed_params)
     return list(results) if node.primitive.multiple_results else [results]
 
 

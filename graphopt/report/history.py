@@ -26,7 +26,7 @@ class History:
     # The `Entry.site` of each node at which a rule had something to say.
     sites: dict[Node, int] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
-    # For each node that does another's work behind a work-around, that other node.
+    # For each node that does another's work behind a work-around or in blocks, that other node.
     copies: dict[Node, Node] = field(default_factory=dict)
 
     def begin(self, graph: Graph) -> None:

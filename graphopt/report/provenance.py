@@ -87,9 +87,10 @@ class Provenance:
                 owners[originals[node]] = owners[originals[holder]]
         surviving = holders(after)
         for node, holder in surviving.items():
-            if (change := self._made_by.get(node)) is not None:
+            original = self._history.copies.get(node, node)
+            if (change := self._made_by.get(node) or self._made_by.get(original)) is not None:
                 owners[node] = self.applied(self._leader(change).entry)
-            elif holder in owners:
+            elif holder in owners and original not in originals:
                 owners[node] = owners[holder]
         owners = {node: entry for node, entry in owners.items() if not entry.incidental}
         kept = {node: originals[node] for node in surviving if node in originals}
