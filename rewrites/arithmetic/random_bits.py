@@ -54,6 +54,26 @@ def unroll_random_bits(site: Site) -> Replacement | None:
     return Replacement(build, node.inputs, reason, at_least=site.on_cpu_only, template=node.op)
 
 
+def is_one_stream(node: Node) -> bool:
+    """Whether it draws bits of which each depends only on one key and on its own position."""
+    if node.op != "random_bits" or node.inputs[0].shape or str(node.inputs[0].dtype) != "key<fry>":
+        return False
+    return compat.is_threefry_partitionable(node.context)
+
+
+def bits_at(node: Node, key: Array, positions: Array) -> Array:
+    """Those elements, in row-major order, of a result that `is_one_stream`."""
+    first, second = jax.random.key_data(key)
+    bits = _as_bits(node, *_hashed(first, second, positions.astype("uint32")))
+    stored: Array = lax.optimization_barrier(bits)
+    return stored
+
+
+def _as_bits(node: Node, high: Array, low: Array) -> Array:
+    dtype = node.output.dtype
+    return high.astype(dtype) << 32 | low.astype(dtype) if dtype.itemsize == 8 else (high ^ low).astype(dtype)
+
+
 def _hashed(first: Array, second: Array, counts: Array) -> list[Array]:
     def emit(op: str, a: Array, b: Array | int) -> Array:
         return _OPERATIONS[op](a, np.uint32(b) if isinstance(b, int) else b)
@@ -65,12 +85,7 @@ def _hashed(first: Array, second: Array, counts: Array) -> list[Array]:
 def _finished(node: Node, high: Array, low: Array, *, is_turned: bool = False) -> Array:
     """Stored, or each reader would run all the rounds again."""
     result = node.output
-    if node.op != "random_bits":
-        parts = [high, low]
-    elif result.dtype.itemsize == 8:
-        parts = [high.astype(result.dtype) << 32 | low.astype(result.dtype)]
-    else:
-        parts = [(high ^ low).astype(result.dtype)]
+    parts = [_as_bits(node, high, low)] if node.op == "random_bits" else [high, low]
     stored = lax.optimization_barrier(parts)
     parts = [(part.T if is_turned else part).reshape(result.shape) for part in stored]
     drawn: Array = (

@@ -14,6 +14,7 @@ from graphopt.ir.graph import Node, Value
 from graphopt.ir.labels import labelling
 from graphopt.ir.reshapes import is_reshape, long_axes
 from graphopt.ir.walk import ancestors
+from graphopt.rewrites.arithmetic.random_bits import is_one_stream
 from graphopt.rewrites.precision import has_algorithm
 
 # How many axes are followed, and how many of the stages along each are weighed.
@@ -83,6 +84,17 @@ def dimension_with(value: Value, axis: Axis) -> int | None:
     return None
 
 
+def counted_dimensions(node: Node, axis: Axis) -> range:
+    """For a result that follows from where its elements lie along `axis`: all the dimensions that count."""
+    if not (node.op == "iota" or is_one_stream(node)) or node.output.size >= 2**31:
+        return range(0)
+    dimension = dimension_with(node.output, axis)
+    if node.op == "iota":
+        is_along = dimension == node.params["dimension"] and node.output.dtype.kind != "c"
+        return range(node.params["dimension"], node.params["dimension"] + is_along)
+    return range(0 if dimension is None else node.output.ndim)
+
+
 def _seeds(nodes: Sequence[Node]) -> list[tuple[Value, Axis]]:
     """The axes that the most bytes share, each with the largest value that has it."""
     values = (value for node in nodes for value in node.outputs if value.is_plain_array and value.size)
@@ -115,9 +127,12 @@ def _followed(seed: Value, seed_axis: Axis) -> Batch:
 def _cut(node: Node, value: Value, axis: Axis, so_far: Cut | None) -> Cut | None:
     """The cut in which `value`, an operand or a result, has `axis`."""
     values = [*node.inputs, *node.outputs]
-    if compat.is_annotated(node.context) or not all(map(_is_ordinary, values)):
-        return None
     slot, count = values.index(value), len(node.inputs)
+    counts = counted_dimensions(node, axis)
+    if compat.is_annotated(node.context) or not all(map(_is_ordinary, node.outputs if counts else values)):
+        return None
+    if counts:
+        return Cut([None] * count, [axis])
     if node.op == "optimization_barrier":
         passed: list[Axis | None] = so_far.operands if so_far else [None] * count
         passed[slot % count] = passed[slot % count] or axis

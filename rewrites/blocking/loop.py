@@ -1,17 +1,20 @@
 """Runs a batch as a loop over its blocks, which adds up the sums and fills in the other results."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from graphopt.engine.splice import replaying
 from graphopt.ir.axes import Axis
 from graphopt.ir.graph import Node, Value
 from graphopt.ir.subgraph import apply_to_tiles
-from graphopt.rewrites.blocking.batch import Batch, dimension_with
+from graphopt.rewrites.arithmetic.random_bits import bits_at
+from graphopt.rewrites.blocking.batch import Batch, counted_dimensions, dimension_with
 from graphopt.rewrites.precision import accumulator
 
 Results = dict[Value, Array]
@@ -72,11 +75,26 @@ class BlockLoop:
                 if self.batch.is_sum(first):
                     results[first] = _added(results[first], node, tiles)
                     continue
-                computed = apply_to_tiles(node, tiles, _block_shape(first, cut.results[0], size))
+                computed = _on_block(node, tiles, cut.results[0], start, size)
             for value, axis, tile in zip(node.outputs, cut.results, computed, strict=True):
                 known[value, axis] = tile
                 if axis is not None and value in results:
                     results[value] = _written(results[value], tile, value, axis, start)
+
+
+def _on_block(
+    node: Node, tiles: Sequence[Array], axis: Axis | None, start: Array | int, size: int
+) -> Sequence[Array]:
+    result = node.outputs[0]
+    if axis is None or not (counted := counted_dimensions(node, axis)):
+        return apply_to_tiles(node, tiles, _block_shape(result, axis, size))
+    (dimension, whole), (_, shape) = _factored(result, axis, axis.size), _factored(result, axis, size)
+    end = counted.stop + len(shape) - result.ndim
+    positions = jnp.asarray(start, np.int32) * math.prod(whole[dimension + 1 : end])
+    for each in range(counted.start, end):
+        positions += lax.broadcasted_iota(np.int32, shape, each) * math.prod(whole[each + 1 : end])
+    block = positions.astype(result.dtype) if node.op == "iota" else bits_at(node, tiles[0], positions)
+    return [block.reshape(_block_shape(result, axis, size))]
 
 
 def _added(total: Array, node: Node, tiles: Sequence[Array]) -> Array:

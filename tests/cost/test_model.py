@@ -129,6 +129,6 @@ def test_a_cpu_pays_once_a_call_for_memory_that_its_allocator_does_not_keep():
     def repeated(x):
         return lax.scan(lambda x, _: (x + spread(x), None), x, length=100)[0]
 
-    kept, fresh = (price(spread, spec(rows), rates=CPU).seconds for rows in (7 * 1024, 9 * 1024))
+    kept, fresh = (price(spread, spec(rows), rates=CPU).seconds for rows in (6 * 1024, 8 * 1024))
     assert fresh > 3 * kept
     assert price(repeated, spec(9 * 1024), rates=CPU).seconds < 50 * fresh

@@ -58,6 +58,8 @@ LAYERS = {
     "pairs": lambda w, x: x + jnp.tanh(jnp.einsum("ati,bti->ab", x, x)).mean(1)[:, None, None],
     "shifted": lambda w, x: x * jnp.roll(x, 1, 0),
     "position": lambda w, x: x + lax.broadcasted_iota(x.dtype, x.shape, 0) / len(x),
+    "position behind": lambda w, x: x + jnp.cos(jnp.arange(x.size)).reshape(6, -1, 4).swapaxes(0, 1),
+    "dropout": lambda w, x: x * jax.random.bernoulli(jax.random.key(1), 0.7, x.shape),
 }
 
 
@@ -93,6 +95,17 @@ class TestOnSmallArrays:
         args = rand(3, 4), rand(4, 4), rand(61, 4), np.arange(61) % 9 - 4
         assert "scatter-add" in loop_of(fn, *args)[1]
         assert_rewrites(RULE, fn, *args)
+
+    @pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
+    def test_random_bits_and_positions_are_made_in_the_loop_and_stay_exact(self, dtype):
+        def fn(key, x):
+            noise = jax.random.bits(key, (3, 37 * 2), dtype).reshape(3, 37, 2)
+            mixed = (noise ^ x[:, None]) * jnp.arange(3 * 37 * 2).reshape(3, 37, 2)
+            return jnp.cumsum(mixed, 0).max((0, 2)) + jnp.arange(37)
+
+        args = jax.random.key(5), np.arange(37)
+        assert loop_of(fn, *args)[1].count("xor") > 20
+        assert_rewrites(RULE, fn, *args, gradients=False, exact=True)
 
     def test_half_precision_shares_are_not_rounded(self):
         def fn(x):

@@ -14,6 +14,7 @@ from graphopt.engine.target import CPU, H100
 from tests.rewrites.lanes.examples import assert_fires, batched
 from tests.support import (
     applied,
+    assert_close,
     assert_rewrites,
     chosen,
     forcing,
