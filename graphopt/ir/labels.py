@@ -44,9 +44,14 @@ _CORE_RANKS = {"lu_pivots_to_permutation": 1, "tridiagonal_solve": 1} | dict.fro
 _RANDOM = ops.DRAWS | {"random_unwrap", "random_wrap"}
 
 
-def labelling(node: Node) -> Labelling | None:
+def labelling(node: Node, *, even_if_empty: bool = False) -> Labelling | None:
     """None for an operation that is unknown or has bodies, which `graphopt.ir.axes` looks into."""
-    if node.effects or not node.outputs or not all(map(has_elements, (*node.inputs, *node.outputs))):
+    values = (*node.inputs, *node.outputs)
+    if (
+        node.effects
+        or not node.outputs
+        or not all(has_elements(v) or (even_if_empty and v.is_plain_array) for v in values)
+    ):
         return None
     op, params, shapes = node.op, node.params, [value.shape for value in node.inputs]
     result = node.outputs[0].shape

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from graphopt import compat
+from graphopt.ir import ops
 from graphopt.ir.axes import Axis
 from graphopt.ir.graph import Node, Value
 from graphopt.ir.labels import labelling
@@ -21,6 +22,8 @@ from graphopt.rewrites.precision import has_algorithm
 _MAX_AXES, _MAX_STAGES = 4, 3
 # An axis that gives this many blocks is as good as any longer one.
 _AMPLE = 16
+# The ends of `associative_scan` slice, add and join arrays that have no elements.
+_MAY_BE_EMPTY = ops.ELEMENTWISE | {"broadcast_in_dim", "concatenate", "pad", "slice", "split"}
 
 
 class Cut(NamedTuple):
@@ -79,14 +82,14 @@ def dimension_with(value: Value, axis: Axis) -> int | None:
     """The dimension of which `axis` is the whole or a factor."""
     for dimension in long_axes(value):
         outer, size = Axis.of(value, dimension)
-        if axis.outer % outer == 0 and outer * size % (axis.outer * axis.size) == 0:
+        if outer * size and axis.outer % outer == 0 and outer * size % (axis.outer * axis.size) == 0:
             return dimension
     return None
 
 
 def counted_dimensions(node: Node, axis: Axis) -> range:
     """For a result that follows from where its elements lie along `axis`: all the dimensions that count."""
-    if not (node.op == "iota" or is_one_stream(node)) or node.output.size >= 2**31:
+    if not (node.op == "iota" or is_one_stream(node)) or not 0 < node.output.size < 2**31:
         return range(0)
     dimension = dimension_with(node.output, axis)
     if node.op == "iota":
@@ -137,9 +140,13 @@ def _cut(node: Node, value: Value, axis: Axis, so_far: Cut | None) -> Cut | None
         passed: list[Axis | None] = so_far.operands if so_far else [None] * count
         passed[slot % count] = passed[slot % count] or axis
         return Cut(passed, passed)
+    if not all(each.size for each in values) and (node.op not in _MAY_BE_EMPTY or is_reshape(node)):
+        return None
     if is_reshape(node):
         return Cut([axis], [axis]) if all(dimension_with(v, axis) is not None for v in values) else None
-    if (found := labelling(node)) is None or (dimension := dimension_with(value, axis)) is None:
+    if (found := labelling(node, even_if_empty=True)) is None or (
+        dimension := dimension_with(value, axis)
+    ) is None:
         return None
     labels = [list(each) for each in (*found.operands, *found.results)]
     if (label := labels[slot][dimension]) is None:
@@ -149,12 +156,14 @@ def _cut(node: Node, value: Value, axis: Axis, so_far: Cut | None) -> Cut | None
         Axis(Axis.of(each, own.index(label)).outer * within, axis.size) if label in own else None
         for each, own in zip(values, labels, strict=True)
     ]
+    if any(each and not each.outer for each in axes):
+        return None
     can_add = found.reduction == "reduce_sum" and not has_algorithm(node) and _adds_up(node.outputs[0])
     return Cut(axes[:count], axes[count:]) if can_add or all(axes[count:]) else None
 
 
 def _is_ordinary(value: Value) -> bool:
-    if not (value.is_plain_array and value.size):
+    if not value.is_plain_array:
         return False
     return not compat.varying_axes(value.aval) and not compat.is_sharded(value.aval)
 

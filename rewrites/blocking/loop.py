@@ -79,7 +79,7 @@ class BlockLoop:
             for value, axis, tile in zip(node.outputs, cut.results, computed, strict=True):
                 known[value, axis] = tile
                 if axis is not None and value in results:
-                    results[value] = _written(results[value], tile, value, axis, start)
+                    results[value] = _written(results[value], tile, value, axis, start, size)
 
 
 def _on_block(
@@ -140,9 +140,9 @@ def _read(whole: Array, value: Value, axis: Axis, start: Array | int, size: int)
     return block.reshape(_block_shape(value, axis, size))
 
 
-def _written(whole: Array, tile: Array, value: Value, axis: Axis, start: Array | int) -> Array:
+def _written(whole: Array, tile: Array, value: Value, axis: Axis, start: Array | int, size: int) -> Array:
     dimension, shape = _factored(value, axis, axis.size)
-    block = tile.reshape(_factored(value, axis, -1)[1])
+    block = tile.reshape(_factored(value, axis, size)[1])
     written = lax.dynamic_update_slice_in_dim(
         whole.reshape(shape), block, start, dimension, allow_negative_indices=False
     )

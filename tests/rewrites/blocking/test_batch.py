@@ -50,6 +50,7 @@ LAYERS = {
     "pooling": lambda w, x: lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 1, 1), "SAME"),
     "lookup": lambda w, x: x + w[jnp.argmax(x, -1)],
     "sorted": lambda w, x: jnp.sort(x, 1).cumsum(2) * w[0],
+    "running product": lambda w, x: jnp.cumprod(jnp.cos(x), 1),
     "spectrum": lambda w, x: jnp.fft.irfft(jnp.fft.rfft(x, axis=1) ** 2, axis=1) / 6,
     "clamped window": lambda w, x: jnp.tile(lax.dynamic_slice(x, (2, 5, 0), (len(x), 3, 4)), (1, 2, 1)),
     "barrier": lambda w, x: jnp.matmul(*lax.optimization_barrier((x, w))),
@@ -106,6 +107,13 @@ class TestOnSmallArrays:
         args = jax.random.key(5), np.arange(37)
         assert loop_of(fn, *args)[1].count("xor") > 20
         assert_rewrites(RULE, fn, *args, gradients=False, exact=True)
+
+    def test_the_empty_arrays_of_an_associative_scan_do_not_part_the_loop(self):
+        def fn(w, x):
+            return jax.grad(lambda w: jnp.cumprod(layers(w, x), 1).sum())(w)
+
+        assert loop_of(fn, spec(4, 4), spec(64, 4))[1].count("dot_general") == 8
+        assert_rewrites(RULE, fn, rand(4, 4), rand(67, 4), gradients=False)
 
     def test_half_precision_shares_are_not_rounded(self):
         def fn(x):
