@@ -5,8 +5,8 @@
     python -m benchmarks 'depthwise7_*' warp --outside  # cases by name or glob
     python -m benchmarks field --family indexing        # one family of a suite
 
-The suites are programs, matrices, recurrences, idioms, regressions, everyday, core, field, networks,
-layers, channels, ids and passes. Each case has a process of its own, and its result is saved as it ends;
+The suites are programs, matrices, recurrences, idioms, regressions, everyday, batches, core, field,
+networks, layers, channels, ids and passes. Each case has a process of its own, and is saved as it ends;
 `python -m benchmarks.tables` shows the results, and docs/performance.md has the method. Where jax.jit
 stalls, a hand rewrite stands in unless the case is named in full. The exit status is 1 if a case fails or
 disagrees.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from benchmarks.workloads import (
+    batches,
     channels,
     core,
     everyday,
@@ -26,6 +27,7 @@ SUITES = {
     "idioms": idioms.CASES,
     "regressions": regressions.CASES,
     "everyday": everyday.CASES,
+    "batches": batches.CASES,
     "core": core.CASES,
     "field": field.CASES,
     "networks": networks.CASES,
