@@ -4,13 +4,16 @@
 rules see the differentiated, batched program and know its target, and kernels need no derivative rules.
 """
 
+import contextlib
 import functools
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.extend.core as jex
+import numpy as np
 from jax.interpreters import mlir
 
 from graphopt import compat, overrides, pipeline, residuals
@@ -27,6 +30,7 @@ from graphopt.rewrites.indexing.races import warn_of_races
 _primitives: dict[Options, Any] = {}
 _options: dict[Any, Options] = {}
 _lock = threading.Lock()
+_WIDE_TYPES = "complex128", "float64", "int64", "uint64"
 
 
 def bind(closed: Jaxpr, options: Options) -> list[Any]:
@@ -71,12 +75,21 @@ def _rewrite(
     if "all" in options.disable:
         return pipeline.Outcome(jaxpr, [], [])
     try:
-        with own_work.leaving_as_written():
+        with own_work.leaving_as_written(), _widths_of(jaxpr):
             where = retargeted(target, options)
             return pipeline.run(jaxpr, options, where, also_inline=[same_options], arrays=arrays)
     except Exception as error:
         tolerate(error, "rewrites")
         return pipeline.Outcome(jaxpr, [], [])
+
+
+def _widths_of(jaxpr: Jaxpr) -> contextlib.AbstractContextManager[Any]:
+    """A function may enable 64 bits for a part of itself. Rules that redo that part must not narrow it."""
+    if jax.config.values["jax_enable_x64"]:
+        return contextlib.nullcontext()
+    types = {getattr(var.aval, "dtype", None) for eqn in compat.equations(jaxpr) for var in eqn.outvars}
+    is_wide = any(isinstance(each, np.dtype) and each.name in _WIDE_TYPES for each in types)
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 def retargeted(target: Target, options: Options) -> Target:

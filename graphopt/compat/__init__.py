@@ -50,6 +50,7 @@ from graphopt.compat.sources import (
     name_of,
     scoped,
     scopes,
+    unscoped,
 )
 from graphopt.compat.tracing import (
     declared_shardings,

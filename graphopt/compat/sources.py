@@ -26,6 +26,11 @@ def called_from(inner: Any, call: Any) -> Any:
     return source_info_util.SourceInfo(joined, call.name_stack + inner.name_stack)
 
 
+def unscoped(source: Any) -> Any:
+    """The same source, outside every named scope."""
+    return source.replace(name_stack=type(source.name_stack)())
+
+
 def scoped(source: Any, name: str) -> Any:
     """The same source, inside one more named scope."""
     return source.replace(name_stack=source.name_stack.extend(name))

@@ -61,6 +61,9 @@ def trace(
         for node in graph.nodes:
             if replacement.replays and _replay_number(node) is not None:
                 continue
+            if replacement.replays:  # each of those has all its own scopes already
+                node.source, node.lineage = compat.unscoped(root.source), lineage
+                continue
             has_left_body = graph is fragment and _origin(node) in nested
             source = nested.get(_origin(node), root.source)
             node.source = compat.called_from(source, root.source) if has_left_body else source

@@ -158,20 +158,23 @@ def _cut(node: Node, value: Value, axis: Axis, so_far: Cut | None) -> Cut | None
     ]
     if any(each and not each.outer for each in axes):
         return None
-    can_add = found.reduction == "reduce_sum" and not has_algorithm(node) and _adds_up(node.outputs[0])
+    can_add = found.reduction == "reduce_sum" and not has_algorithm(node) and _adds_up(node)
     return Cut(axes[:count], axes[count:]) if can_add or all(axes[count:]) else None
 
 
 def _is_ordinary(value: Value) -> bool:
     if not value.is_plain_array:
         return False
-    return not compat.varying_axes(value.aval) and not compat.is_sharded(value.aval)
+    # The loop's own arrays would be typed with no mesh.
+    return not compat.varying_axes(value.aval) and not value.aval.sharding.mesh.explicit_axes
 
 
-def _adds_up(total: Value) -> bool:
-    """A narrow integer product may saturate, and one of booleans is no sum."""
-    is_float = jnp.issubdtype(total.dtype, jnp.inexact)
-    return total.dtype.itemsize >= (2 if is_float else 4)
+def _adds_up(node: Node) -> bool:
+    """An integer product is no sum of its shares if it saturates, or truncates a sum of floats."""
+    total = node.outputs[0]
+    if jnp.issubdtype(total.dtype, jnp.inexact):
+        return total.dtype.itemsize >= 2
+    return total.dtype.itemsize >= 4 and not any(jnp.issubdtype(v.dtype, jnp.inexact) for v in node.inputs)
 
 
 def _stages(whole: Batch) -> Iterator[Batch]:

@@ -1,5 +1,7 @@
 """A batch is taken in blocks on a CPU, where its temporaries would be allocated afresh in each call."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from jax import lax
 import graphopt
 from graphopt import pipeline
 from graphopt.cost import memory
+from graphopt.decorator import jit_with
 from graphopt.engine.options import Options
 from graphopt.engine.target import CPU, H100
 from tests.support import assert_rewrites, chosen, forcing, rand, refusal, report, spec
@@ -122,6 +125,35 @@ class TestOnSmallArrays:
 
         for total in assert_rewrites(RULE, fn, np.zeros((4096, 2), jnp.bfloat16), gradients=False):
             np.testing.assert_array_equal(total.astype(np.float32), np.full((2, 2), 4096))
+
+    def test_a_part_in_64_bits_stays_so(self):
+        def fn(w, x):
+            with jax.enable_x64(True):
+                powers = (jnp.arange(37, dtype=np.int64) ** 8).astype(np.float32)
+            return layers(w, x + powers[:, None] / 1e12).sum(0)
+
+        assert_rewrites(RULE, fn, rand(4, 4), rand(37, 4), gradients=False)
+
+    def test_a_sum_of_floats_is_truncated_only_once(self):
+        def fn(w, x):
+            return jnp.einsum("bi,bj->ij", h := layers(w, x), h, preferred_element_type=np.int32)
+
+        assert_rewrites(RULE, fn, rand(4, 4), rand(61, 4), gradients=False, exact=True)
+
+    def test_explicit_axes_are_left_alone(self):
+        mesh = jax.make_mesh((1,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))
+        x = jax.device_put(rand(64, 4), jax.NamedSharding(mesh, jax.P()))
+        assert refusal(RULE, lambda w, x: layers(w, x).sum(1), rand(4, 4), x) is None
+
+    def test_scopes_do_not_nest_in_each_other(self):
+        def fn(w, x):
+            with jax.named_scope("encoder"):
+                x = layers(w, x)
+            with jax.named_scope("decoder"):
+                return jnp.sin(layers(w, x)).sum(0)
+
+        text = jit_with(fn, forcing(RULE)).lower(spec(4, 4), spec(64, 4)).compile().as_text()
+        assert re.search("while.*decoder/sin", text) and not re.search('encoder[^"]*decoder', text)
 
     def test_the_report_looks_through_the_loop(self):
         found = report(step, spec(4, 4), spec(64, 4), options=forcing(RULE))
