@@ -19,8 +19,9 @@ from tests.support import applied, forcing, report, spec
 def test_products_that_xla_does_well_are_kept(name, big, target):
     program = CASES[name].build(big)
     entries = report(program.fn, *shapes_of(program.args), options=Options(target=target)).applied
-    # What there is to win lies in an embedding's gradient, in attention and in a loop.
-    assert {entry.family for entry in entries if not entry.incidental} <= {"indexing", "streaming", "lanes"}
+    # What there is to win lies in an embedding's gradient, in attention, in a loop and in a CPU's memory.
+    families = {entry.family for entry in entries if not entry.incidental}
+    assert families <= {"indexing", "streaming", "lanes", "blocking"}
 
 
 def test_what_xla_matches_on_a_gpu_reaches_it_as_it_was_written():

@@ -99,7 +99,7 @@ def test_what_depends_on_the_length_keeps_it(fn):
 @pytest.mark.parametrize("target", [CPU, H100])
 def test_the_model_takes_a_smooth_length_where_the_given_one_is_slow(target):
     def picked(fn, length):
-        return chosen(fn, spec(64, length), spec(64, 2000), target=target)
+        return chosen(fn, spec(64, length), spec(64, 2000), target=target) - {"batch_in_blocks"}
 
     assert picked(lambda x, w: fftconvolve(x, w, axes=1), 65521 - 1999) == {RULE}
     assert not picked(spectral(lambda f, g: f * g, length=17 * 4096), 17 * 4096)
