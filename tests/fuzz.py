@@ -28,6 +28,7 @@ from tests.verdicts import AGREES, INVALID, UNCHANGED, WRONG, judge
 RAISES = "RAISES"
 COMPILE_EVERY = 10
 _FORGET_EVERY = 2000
+_MAX_REJECTIONS = 1000
 
 
 @functools.cache
@@ -46,9 +47,11 @@ def case_for(seed, max_steps=MAX_STEPS, kinds=STEPS):
     """Drawn from random bytes, since Hypothesis's own search repeats parts of earlier examples."""
     feed, drawn = _drawer(max_steps, tuple(kinds))
     stream = random.Random(seed)
-    while not drawn:  # Hypothesis rejects some bytes
+    for _ in range(_MAX_REJECTIONS):  # Hypothesis rejects some bytes
         feed(stream.randbytes(8192))
-    return drawn.pop()
+        if drawn:
+            return drawn.pop()
+    raise RuntimeError(f"Hypothesis drew no program in {_MAX_REJECTIONS} tries. Try a newer release of it.")
 
 
 def outcome(case, *, folded=False):

@@ -11,7 +11,8 @@ from tests.program_steps.common import axis_of, step
 
 @step
 def copy(draw, shape):
-    axis, count = axis_of(draw, shape), draw(st.integers(2, 3))
+    # Not `integers(2, 3)`, which Hypothesis 6.168 can never draw from bytes.
+    axis, count = axis_of(draw, shape), draw(st.sampled_from([2, 3]))
     return draw(
         st.sampled_from(
             [

@@ -72,9 +72,9 @@ def test_random_matrices_match_jit(rule, options, source, steps, sinks, n, m):
 
     # Sixteenths are exact in TF32, so the sign of a product cannot differ between a kernel and a CPU.
     x, y = (jnp.round(16 * normal(seed, 2, size, 16)) / 16 for seed, size in enumerate((n, m)))
-    assert_rewrites(
-        rule, fn, x, y, tolerance=2e-2 if options or jax.default_backend() == "gpu" else 1e-3, **options
-    )
+    tolerance = 2e-2 if options or jax.default_backend() == "gpu" else 1e-3
+    with jax.default_matmul_precision("default"):  # the kernel has no products more precise than TF32
+        assert_rewrites(rule, fn, x, y, tolerance=tolerance, **options)
 
 
 @pytest.mark.slow
