@@ -1,7 +1,6 @@
 """One case, in the stages that the runner takes it through in a process of its own."""
 
 import functools
-import os
 import platform
 import re
 import time
@@ -22,7 +21,7 @@ from benchmarks.results import Machine, Measurement, Result
 from benchmarks.workloads import CASES, SUITE_OF
 from graphopt import compat
 from graphopt.agreement import coarsest_step
-from graphopt.cost import model
+from graphopt.cost import model, threads
 from graphopt.engine import target
 from graphopt.measuring import timing
 
@@ -164,5 +163,5 @@ def _predicted_seconds(traced: jax.stages.Traced) -> float:
 def _processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = threads.available_cores()
     return f"{model[1] if model else platform.machine()}, {cores} cores"

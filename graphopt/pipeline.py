@@ -9,7 +9,7 @@ from typing import Any
 
 from graphopt import backends, compat, rewrites
 from graphopt.compat import Jaxpr
-from graphopt.cost import control
+from graphopt.cost import control, threads
 from graphopt.cost.model import Model
 from graphopt.engine import budget as budgets
 from graphopt.engine import collector, hedging, scheduling, shards
@@ -31,6 +31,8 @@ from graphopt.report.record import Entry, Estimate
 
 # How often a function is rewritten again, within a tighter budget, before it is left as it was written.
 _RETRIES = 3
+# A hedge may need another rewrite first. It does not, if this share of the wait is averted without.
+_AS_MUCH = 0.9
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ def run(
     whole = timed(outcome)
     if whole is not None or not outcome.applied:
         # A piece that is timed alone cannot fuse with its neighbours, so the model is sometimes nearer.
-        modelled = _guarded(jaxpr, replace(options, select="model"), target, None, also_inline, catalog)
+        # The clock will tell what more cores do to it.
+        hopeful = replace(target, cores=threads.FITTED_CORES)
+        modelled = _guarded(jaxpr, replace(options, select="model"), hopeful, None, also_inline, catalog)
         rival = timed(modelled)
         best = whole.after if whole else math.inf
         if rival and MIN_MEASURED_SPEEDUP * rival.after < min(rival.before, best):
@@ -143,7 +147,8 @@ def _guarded(
     # Measured selection times the model's program too, which is how it comes to try a schedule.
     if meter is None and not journal.has_mandatory:
         rival = functools.partial(attempt, None, True)
-        outcome, journal, schedules = _with_schedule(outcome, journal, rival, model, is_forced)
+        cores = threads.FITTED_CORES if is_forced else target.cores
+        outcome, journal, schedules = _with_schedule(outcome, journal, rival, model, cores, is_forced)
     for retries_left in reversed(range(0 if is_forced else _RETRIES + 1)):
         if budget is not None:
             outcome, journal = attempt(budget, schedules)
@@ -160,8 +165,18 @@ def _guarded(
         if can_look_far and budgets.disappoints(before, after, journal.promised_seconds):
             tighter = replace(tighter or limits.renewed(), looks_far=True)
         if tighter is None:
-            if meter is None and not journal.has_mandatory and not budgets.is_worth_having(before, after):
+            if meter is not None or journal.has_mandatory or budgets.is_worth_having(original(), after):
+                break
+            if not budgets.is_worth_having(before, after):
                 return _withdrawn(outcome, jaxpr, budgets.GAIN_REASON)
+            # Only the hedges make it worth having, so the other rewrites are a risk for nothing.
+            narrower = replace(limits.renewed(), hedges_only=True)
+            bare, its_journal = attempt(narrower, schedules)
+            if bare.graph is not None and its_journal.averted_seconds >= _AS_MUCH * journal.averted_seconds:
+                hedged = model.of_graph(bare.graph)
+                is_within_bounds = limits.tightened(before, hedged, target.rates) is None
+                if is_within_bounds and not budgets.is_worth_having(hedged, after):
+                    outcome, budget = bare, narrower
             break
         if not retries_left:
             return _withdrawn(outcome, jaxpr, budgets.excess(before, after, target.rates))
@@ -177,16 +192,17 @@ def _with_schedule(
     journal: Journal,
     rival: Callable[[], tuple[Outcome, Journal]],
     model: Model,
+    cores: int,
     is_forced: bool,
 ) -> tuple[Outcome, Journal, bool]:
     """The better of `outcome` and its `rival`, which schedules first, and whether that is the rival."""
     plain = journal.history.graph
-    if plain is None or not scheduling.pays_for_temporaries(plain, model):
+    if plain is None or not scheduling.may_pay(plain, model, cores):
         return outcome, journal, False
     scheduled, its_journal = rival()
     lost = scheduled.declined
     if scheduled.graph is not None:
-        estimate, refusal = scheduling.compare(plain, scheduled.graph, model)
+        estimate, refusal = scheduling.compare(plain, scheduled.graph, model, cores)
         entry = scheduling.credit(its_journal, estimate)
         if is_forced or refusal is None:
             return scheduled, its_journal, True

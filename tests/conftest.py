@@ -2,12 +2,14 @@ import gc
 import os
 import signal
 import sys
+from unittest import mock
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 from jax.experimental.compilation_cache import compilation_cache
 
+from graphopt.cost import threads
 from tests.cli import support as cli_support
 
 os.environ["GRAPHOPT_STRICT"] = "1"
@@ -39,6 +41,12 @@ def _quick_compiles(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
     compilation_cache.reset_cache()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _the_same_choices_on_any_machine():
+    with mock.patch.object(threads, "available_cores", return_value=threads.FITTED_CORES):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from graphopt.cost import fusion, program
+from graphopt.cost import fusion, program, threads
 from graphopt.cost.model import Model, leaving
 from graphopt.ir.graph import Graph, Node, Value
 from graphopt.ir.walk import moved_up, turns
@@ -28,6 +28,9 @@ class Comparison:
     # What the replacement adds to the peak, which may be negative, and the new kernels to be compiled.
     extra_bytes: int
     compiled: Mapping[Hashable, float]
+    # The shares of `before` and `after` that a CPU's further cores would not shorten.
+    serial_before: float
+    serial_after: float
 
 
 def compare(
@@ -67,12 +70,16 @@ def compare(
         order = list(dict.fromkeys(node for _, nodes in stages for node in nodes))
     new = model.of(order, results, substitutes)
     lost = sum(new.shares.get(node, 0.0) - old.shares.get(node, 0.0) for node in around)
+    going = {node: old.shares.get(node, 0.0) for node in covered}
+    coming = {node: new.shares.get(node, 0.0) for node in added}
     return Comparison(
-        sum(old.shares.get(node, 0.0) for node in covered) + max(0.0, -lost),
-        sum(new.shares.get(node, 0.0) for node in added) + max(0.0, lost),
+        sum(going.values()) + max(0.0, -lost),
+        sum(coming.values()) + max(0.0, lost),
         old.seconds,
         new.peak_bytes - old.peak_bytes,
         {key: seconds for key, seconds in new.compiled.items() if key not in old.compiled},
+        threads.serial_share(going),
+        threads.serial_share(coming),
     )
 
 

@@ -25,6 +25,11 @@ MEMORY_REASON = f"the function would need over {MEMORY_FACTOR} times the memory"
 COMPILE_REASON = "the function would take too long to compile"
 FAR_REASON = "it is estimated to slow the operations that XLA would fuse it with"
 GAIN_REASON = f"all the rewrites together are estimated to gain under {MIN_GAIN:.0%} of the function's time"
+BESIDE_HEDGES_REASON = f"apart from those for skewed indices, {GAIN_REASON}"
+
+
+def idle_reason(cores: int) -> str:
+    return f"the original is estimated to be faster on {cores} cores, most of which this would leave idle"
 
 
 def spare_bytes(original: Price, rewritten: Price, rates: Rates) -> float:
@@ -67,11 +72,13 @@ class Budget:
     compile_seconds: float = math.inf
     # Whether each rewrite is priced again, among many more of its neighbours.
     looks_far: bool = False
+    # Whether all is held back but what spares a scatter the wait of skewed indices.
+    hedges_only: bool = False
     _spent: float = 0.0
     _compiled: set[Hashable] = field(default_factory=set)
 
     def renewed(self) -> "Budget":
-        return Budget(self.extra_bytes, self.compile_seconds, self.looks_far)
+        return Budget(self.extra_bytes, self.compile_seconds, self.looks_far, self.hedges_only)
 
     def tightened(self, original: Price, rewritten: Price, rates: Rates) -> "Budget | None":
         """None if `rewritten` is within bounds."""

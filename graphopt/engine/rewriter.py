@@ -10,7 +10,7 @@ from graphopt.cost import context, indexing, library
 from graphopt.cost.model import Model
 from graphopt.cost.program import identity as identity_with
 from graphopt.engine import splice
-from graphopt.engine.budget import FAR_REASON, Budget
+from graphopt.engine.budget import BESIDE_HEDGES_REASON, FAR_REASON, Budget
 from graphopt.engine.failures import RuleError, is_strict, tolerate
 from graphopt.engine.options import Options
 from graphopt.engine.rules import USER_FAMILY, Catalog, DeclinedError, Replacement, Rule, Site, Stage, require
@@ -243,6 +243,8 @@ class Rewriter:
         return nodes
 
     def _unaffordable(self, proposal: Proposal, estimate: Estimate | None, budget: Budget) -> str | None:
+        if budget.hedges_only and not proposal.replacement.relief:
+            return BESIDE_HEDGES_REASON
         near = proposal.compare(self.model)
         if budget.looks_far and estimate:
             far = proposal.compare(self.model, context.FAR)

@@ -6,24 +6,29 @@ without them, and if that leaves it paying for its memory, once more with them f
 
 from dataclasses import replace
 
-from graphopt.cost import memory
+from graphopt.cost import memory, threads
 from graphopt.cost.model import Model
 from graphopt.cost.price import Price
 from graphopt.cost.program import nbytes
+from graphopt.engine.budget import idle_reason
 from graphopt.engine.rewriter import Journal, Rewriter
 from graphopt.engine.rules import Stage
 from graphopt.ir.graph import Graph
 from graphopt.report.record import Entry, Estimate
 
 
-def pays_for_temporaries(graph: Graph, model: Model) -> bool:
+def may_pay(graph: Graph, model: Model, cores: int) -> bool:
+    """Whether its temporaries cost it more than one loop over it all would lose of the further cores."""
     made = sum(nbytes(*node.outputs) for node in graph.nodes)
     if model.inside_loop or not memory.faulting_seconds(made, model.rates):
         return False
-    return memory.faulting_seconds(_temporaries(graph, model.of_graph(graph)), model.rates) > 0
+    price = model.of_graph(graph)
+    temporaries = _temporaries(graph, price)
+    faulting = temporaries * memory.faulting_seconds(temporaries, model.rates)
+    return faulting > 0 and price.seconds - faulting < _seconds_on(cores, price)
 
 
-def compare(plain: Graph, scheduled: Graph, model: Model) -> tuple[Estimate, str | None]:
+def compare(plain: Graph, scheduled: Graph, model: Model, cores: int) -> tuple[Estimate, str | None]:
     """Their times, and why the schedule is not worth having, if it is not.
 
     It needs no margin in time, since the model counts none of what fewer temporaries gain from the cache.
@@ -32,7 +37,13 @@ def compare(plain: Graph, scheduled: Graph, model: Model) -> tuple[Estimate, str
     estimate = Estimate(before.seconds, after.seconds)
     if 2 * _temporaries(scheduled, after) > _temporaries(plain, before):
         return estimate, "most of the function's temporaries would still be needed at once"
-    return estimate, None if after.seconds < before.seconds else "it is not estimated to be faster"
+    if after.seconds >= before.seconds:
+        return estimate, "it is not estimated to be faster"
+    return estimate, None if _seconds_on(cores, after) < _seconds_on(cores, before) else idle_reason(cores)
+
+
+def _seconds_on(cores: int, price: Price) -> float:
+    return threads.seconds_on(cores, price.seconds, threads.serial_share(price.shares))
 
 
 def _temporaries(graph: Graph, price: Price) -> int:

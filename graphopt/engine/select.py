@@ -5,13 +5,14 @@ finds the least that each node can cost, so that such a candidate has to beat th
 parts and not merely the original; a backward pass then applies the winners.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from graphopt.cost import control, library
-from graphopt.engine.budget import MIN_GAIN
+from graphopt.cost import control, library, threads
+from graphopt.engine.budget import MIN_GAIN, idle_reason
 from graphopt.engine.failures import tolerate
 from graphopt.engine.rewriter import Journal, Proposal, Rewriter, Times
 from graphopt.engine.rules import Catalog, Stage
@@ -38,6 +39,8 @@ class _Offer:
     # The time saved over the best alternative for the nodes that it covers.
     saving: float
     wins: bool
+    # Whether it would win, but for the cores that it leaves idle.
+    idles_cores: bool = False
 
 
 def choose(graph: Graph, rewriter: Rewriter) -> None:
@@ -169,9 +172,11 @@ def _offer(proposal: Proposal, savings: dict[Node, float], rewriter: Rewriter) -
     noise = 0.0 if is_library_call else MIN_GAIN * max(0.0, comparison.surroundings - by_parts)
     wins = saving > noise and before > MIN_SPEEDUP * after + _UNNOTICED_SECONDS / rewriter.runs
     forced = proposal.replacement.required or rewriter.options.select == "always"
-    return _Offer(
-        proposal, Estimate(before, after), saving, forced or (wins and rewriter.target.has_cost_model)
-    )
+    on_all_cores = functools.partial(threads.seconds_on, rewriter.target.cores)
+    rival = on_all_cores(before - by_parts, comparison.serial_before)
+    idles_cores = wins and on_all_cores(after, comparison.serial_after) >= rival
+    wins = forced or (wins and not idles_cores and rewriter.target.has_cost_model)
+    return _Offer(proposal, Estimate(before, after), saving, wins, idles_cores)
 
 
 def _measured(offers: list[_Offer], savings: dict[Node, float], rewriter: Rewriter) -> list[_Offer]:
@@ -234,6 +239,8 @@ def _settle(graph: Graph, offers: Sequence[_Offer], rewriter: Rewriter) -> list[
             reason = f"{winner.name} is {judged} to be faster"
         elif estimate is None:
             reason = f"there is no cost model for {rewriter.target.name}"
+        elif offer.idles_cores:
+            reason, estimate = idle_reason(rewriter.target.cores), None
         elif offer.saving <= 0 and estimate.after < estimate.before:
             reason = f"rewriting its parts separately is {judged} to be faster"
         else:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from graphopt import compat
-from graphopt.cost import devices
+from graphopt.cost import devices, threads
 from graphopt.cost.rates import PLATFORMS, Rates, RatesError
 from graphopt.engine.failures import GraphoptWarning
 from graphopt.engine.propagation import Partitioning
@@ -24,6 +24,8 @@ class Target:
     # Whether XLA will split operations over devices.
     partitioned: bool = False
     inside_loop: bool = False
+    # A CPU's.
+    cores: int = threads.FITTED_CORES
     # Where candidates can be timed: the real device, if the program runs on that one alone.
     device: Any = field(default=None, compare=False)
     # The whole program and its shardings, from which automatic splits follow.
@@ -89,7 +91,8 @@ def describe(platforms: Sequence[str], device: Any) -> Target:
 def _rated(platforms: Sequence[str], device: Any) -> Target:
     platform = platforms[0] if len(platforms) == 1 else "several"
     if platform == "cpu":
-        return replace(CPU, rates=_calibrated("cpu", "cpu") or CPU.rates)
+        cores = threads.available_cores() if jax.process_count() == 1 else threads.MANY_CORES
+        return replace(CPU, rates=_calibrated("cpu", "cpu") or CPU.rates, cores=cores)
     capability = getattr(device, "compute_capability", None) if platform == "cuda" else None
     if capability is None:
         return Target(platform, " or ".join(platforms), H100.rates)

@@ -7,13 +7,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+from graphopt.cost import threads
+
 
 def device_name(device: Any) -> str:
     """Equal for devices whose times can stand for each other's. JAX calls every processor "cpu"."""
     if device.platform != "cpu":
         return str(device.device_kind)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{_processor()}, {cores}-core cpu"
+    return f"{_processor()}, {threads.available_cores()}-core cpu"
 
 
 def memory_bytes() -> float:

@@ -108,6 +108,18 @@ def test_a_hedge_is_taken_only_where_the_function_can_afford_it():
     assert {HOT, ZEROS} <= {entry.rule for entry in declined}
 
 
+def test_a_hedge_does_not_carry_rewrites_that_gain_the_function_little():
+    def layers(v, i, x, y):
+        product = jnp.dot(x, x, precision="default")
+        return summing(100_000)(v, i), product, jnp.trace(jnp.dot(y, y, precision="default"))
+
+    args = spec(200_000, 16), ids(200_000), spec(8192, 8192)
+    assert chosen(layers, *args, spec(8192, 8192), target=H100) == {HOT, "skip_off_diagonal"}
+    found = report(layers, *args, spec(1024, 1024), options=Options(target=H100))
+    assert {entry.rule for entry in found.applied if not entry.incidental} == {HOT}
+    assert any(e.rule == "skip_off_diagonal" and "under 2%" in e.reason for e in found.declined)
+
+
 def test_wide_rows_with_little_to_avert_are_not_hedged():
     def layer(v, i, x):
         return summing(32_768)(jnp.tanh(v), i), x @ x
