@@ -29,7 +29,11 @@ def size(value: Value) -> int:
 
 
 def nbytes(*values: Value) -> int:
-    return sum(count * value.dtype.itemsize for value in values if (count := size(value)))
+    total = 0
+    for value in values:  # mostly one, for which a generator would cost more than the sum
+        if count := size(value):
+            total += count * value.aval.dtype.itemsize
+    return total
 
 
 def identity(node: Node, operands: Sequence[Value]) -> Hashable:

@@ -35,6 +35,7 @@ class Value:
     users: dict[Node, None] = field(default_factory=dict)
     output_slots: list[int] = field(default_factory=list)
     _is_plain: bool | None = field(default=None, init=False)
+    _size: int | None = field(default=None, init=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,7 +52,9 @@ class Value:
 
     @property
     def size(self) -> int:
-        return math.prod(self.aval.shape)
+        if self._size is None:
+            self._size = math.prod(self.aval.shape)
+        return self._size
 
     @property
     def nbytes(self) -> int:
@@ -110,11 +113,11 @@ class Node:
     # Nested graphs, under the name of the parameter that held their jaxprs.
     bodies: dict[str, list[Graph]] = field(default_factory=dict)
     lineage: tuple[Step, ...] = ()
+    # The primitive's name, which rules and prices read millions of times.
+    op: str = field(init=False)
 
-    @property
-    def op(self) -> str:
-        name: str = self.primitive.name
-        return name
+    def __post_init__(self) -> None:
+        self.op = self.primitive.name
 
     @property
     def is_kernel(self) -> bool:

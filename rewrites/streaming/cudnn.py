@@ -73,6 +73,7 @@ class CudnnCall:
         graph = capture(jax.make_jaxpr(self._results)(*arguments))
         for node in graph.nodes:
             node.primitive = compat.on_one_device(node.primitive)
+            node.op = node.primitive.name
         return call(graph, *arguments)
 
     def _results(self, *arguments: Array) -> list[Array]:
