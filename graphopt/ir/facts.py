@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 import jax
 import numpy as np
 
-from graphopt.ir import arithmetic
+from graphopt.ir import arithmetic, ops
 from graphopt.ir.arithmetic import Array, Known, NotEvaluableError
 from graphopt.ir.graph import Value
 
@@ -71,6 +71,13 @@ class Facts:
         wide, slack = array.astype(np.float64), self._cached(value).bound
         return float((wide - slack).min()), float((wide + slack).max())
 
+    def follows_from(self, value: Value, op: str) -> bool:
+        """Whether `op` leads to it through fusible operations. Rules ask before they search so far back."""
+        known: dict[Value, bool] = self.remember(("follows from", op), dict)
+        for each in _operands_first(value, known.__contains__, _fused_operands):
+            known[each] = bool(each.made_by(op)) or any(map(known.__getitem__, _fused_operands(each)))
+        return known[value]
+
     def remember(self, key: Hashable, analyse: Callable[[], T]) -> T:
         """Lets a family's own costly analysis of constants be done once for all its rules."""
         if key not in self._analyses:
@@ -116,6 +123,11 @@ def _operands(value: Value) -> Sequence[Value] | None:
     return node.inputs if node is not None and arithmetic.supports(node) else None
 
 
+def _fused_operands(value: Value) -> Sequence[Value]:
+    node = value.producer
+    return node.inputs if node is not None and node.op in ops.FUSIBLE else ()
+
+
 def _is_concrete(value: Value) -> bool:
     literal = value.literal
     if isinstance(literal, jax.core.Tracer):
@@ -125,7 +137,11 @@ def _is_concrete(value: Value) -> bool:
     return literal is not None
 
 
-def _operands_first(goal: Value, is_done: Callable[[Value], bool]) -> Iterator[Value]:
+def _operands_first(
+    goal: Value,
+    is_done: Callable[[Value], bool],
+    operands_of: Callable[[Value], Sequence[Value] | None] = _operands,
+) -> Iterator[Value]:
     seen: set[Value] = set()
     pending = [(goal, False)]
     while pending:
@@ -135,4 +151,4 @@ def _operands_first(goal: Value, is_done: Callable[[Value], bool]) -> Iterator[V
         elif value not in seen and not is_done(value):
             seen.add(value)
             pending.append((value, True))
-            pending += [(operand, False) for operand in _operands(value) or ()]
+            pending += [(operand, False) for operand in operands_of(value) or ()]

@@ -90,6 +90,8 @@ class Separable:
     @classmethod
     def read(cls, value: Value, facts: Facts) -> Self | None:
         for pointwise in _read_pointwise(value, facts):
+            if not facts.follows_from(pointwise.activations, "conv_general_dilated"):
+                continue
             chain = _read_chain(pointwise, facts)
             depthwise = None if chain is None else Convolution.read(chain.source, facts)
             if chain is None or depthwise is None or not depthwise.is_depthwise:

@@ -27,6 +27,8 @@ def gathered_rows_summed(site: Site) -> Replacement | None:
     node, result, labels = site.node, site.node.output, labelling(site.node)
     if labels is None or result.dtype == bool:
         return None
+    if not any(site.facts.follows_from(value, "gather") for value in node.inputs):
+        return None
     sizes = dict(zip(labels.operands[0], node.inputs[0].shape, strict=True))
     summed = [label for label, size in sizes.items() if label not in labels.results[0] and size > 1]
     if len(summed) != 1 or not result.ndim:

@@ -1,5 +1,6 @@
 """Where the search for a matrix starts: an operand of a reduction, and two of its dimensions."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 
 import jax.numpy as jnp
@@ -69,9 +70,10 @@ def is_generated(seed: Element, sizes: Mapping[str, int]) -> bool:
 
 def _is_stored(seed: Value) -> bool:
     """A quick look, which spares most of a network's activations a full reading."""
-    stored, has_product, seen, pending = 0, False, {seed}, [seed]
+    # Nearest first: going deep would follow a residual stream past every layer that adds to it.
+    stored, has_product, seen, pending = 0, False, {seed}, deque([seed])
     while pending and stored < 2 and len(seen) < _MAX_SCREENED:
-        node = pending.pop().producer
+        node = pending.popleft().producer
         if node is not None and node.op == "dot_general":
             is_thin = all(2 * each.size <= seed.size for each in node.inputs)
             stored, has_product = stored + (not is_thin), has_product or is_thin
