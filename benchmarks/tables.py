@@ -186,6 +186,8 @@ def splice(page: str, results: Sequence[Result]) -> tuple[str, list[str]]:
     def fill(marked: re.Match[str]) -> str:
         opening, words, closing = marked[1], set(marked[2].split()), marked[3]
         chosen = [r for r in results if words <= {r.suite, r.machine.platform, r.family, *VIEWS}]
+        if "model" in words and not any(r.seconds("graphopt_measured") for r in chosen):
+            chosen = []
         if not chosen:
             unfilled.append(opening)
             return marked[0]

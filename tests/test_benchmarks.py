@@ -208,6 +208,8 @@ def test_splicing_rewrites_only_the_tables_that_have_results():
         + marked("gpu summary", tables.totals(saved)),
         ["<!-- benchmarks: core cpu -->"],
     )
+    unmeasured = marked("gpu model", "kept")
+    assert tables.splice(unmeasured, saved)[0] == unmeasured
     with pytest.raises(ValueError, match="pairs"):
         tables.splice("<!-- benchmarks: core -->\n" + page, saved)
 

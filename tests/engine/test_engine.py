@@ -1,5 +1,6 @@
 """The engine, on small rules of its own."""
 
+import functools
 from dataclasses import replace
 
 import jax
@@ -17,7 +18,10 @@ from graphopt.engine.simplify import NoFixedPointError
 from graphopt.engine.target import CPU
 from graphopt.ir.capture import capture
 from graphopt.ir.printing import source_line
-from tests.support import assert_close, rand
+from graphopt.ir.subgraph import Subgraph
+from graphopt.rewrites.indexing.blockwise import Blockwise
+from graphopt.rewrites.streaming.reading import Reader
+from tests.support import applied, assert_close, rand, spec
 
 X = rand(4, 5)
 
@@ -279,3 +283,13 @@ def test_a_required_candidate_wins_whatever_it_costs(ten_seconds_each):
         return Replacement(lax.atan, [x], "an option demands it", required=True)
 
     assert winners(jnp.sin, demanded) == ["demanded"]
+
+
+def test_rules_do_not_each_follow_a_residual_stream_back_to_its_start(monkeypatch):
+    def layers(x):
+        return functools.reduce(lambda y, _: jnp.tanh(y @ y) + y, range(100), x)
+
+    searches = (Reader, "read"), (Blockwise, "leading_to"), (Subgraph, "leading_to")
+    for owner, name in searches:
+        monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} was called"))
+    assert not applied(layers, spec(256, 256))
