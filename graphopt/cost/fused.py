@@ -14,6 +14,9 @@ _WIDE_ON_CPU, _WIDE_ON_GPU = 190, 256
 # A CPU's vectors run along the last axis, and are wasted on one shorter than this.
 VECTOR = 8
 _SHARED_AMONG_THREADS = 2**15
+# A CPU splits a loop between threads from this many operations, counting ten for a byte, if it has more
+# operations than bytes, and otherwise from this many bytes. Waking them takes so many scalar steps.
+_SPLIT_OPERATIONS, _SPLIT_BYTES, _WAKING_STEPS = 200_000, 2**19, 2200
 
 
 def extent(kernel: Kernel) -> int:
@@ -67,7 +70,16 @@ def shares(kernel: Kernel, rates: Rates, in_registers: set[Value]) -> dict[Node,
     traffic, arithmetic = rates.moving(read + written), own + sum(work.values())
     scale = rates.overlapped(traffic, arithmetic) / (traffic + arithmetic) if arithmetic else 1.0
     work[root] = work.get(root, 0.0) + own + traffic
+    if rates.is_cpu and _is_split(kernel, read + written):
+        work[root] += _WAKING_STEPS / rates.scalar_steps
     return {node: scale * seconds for node, seconds in work.items()}
+
+
+def _is_split(kernel: Kernel, touched: float) -> bool:
+    if kernel.updated is not None:
+        return False
+    operations = sum(count for node, count in kernel.evaluations.items() if node.op in ops.ELEMENTWISE)
+    return operations + 10 * touched >= _SPLIT_OPERATIONS if operations > touched else touched >= _SPLIT_BYTES
 
 
 def _paid_for(node: Node, evaluations: float, rates: Rates) -> float:

@@ -62,3 +62,20 @@ def test_only_a_process_that_is_alone_goes_by_its_own_cores(processes, cores, mo
     monkeypatch.setattr(threads, "available_cores", lambda: 6)
     monkeypatch.setattr(jax, "process_count", lambda: processes)
     assert targets.describe(["cpu"], jax.devices("cpu")[0]).cores == cores
+
+
+def test_a_step_that_is_barely_worth_splitting_pays_to_wake_the_threads():
+    def slope(state):
+        u, v, w = state
+        return jnp.stack([9 * (v - u), u * (20 - w) - v, u * v - 3 * w])
+
+    def advance(state, _):
+        a = slope(state)
+        b = slope(state + 0.003 * a)
+        c = slope(state + 0.003 * b)
+        return state + 0.001 * (a + 2 * b + 2 * c + slope(state + 0.006 * c)), None
+
+    def rules(lanes):
+        return chosen(lambda start: lax.scan(advance, start, length=100)[0], spec(3, lanes), target=CPU)
+
+    assert (rules(1500), rules(50_000)) == (set(), {"loop_on_scalars"})

@@ -164,7 +164,7 @@ def test_a_few_tokens_are_summed_in_float32_without_widening_the_table():
         return jax.vjp(lambda table: table[tokens], table)[1](cotangent)
 
     args = spec(50_000, 768, dtype=jnp.bfloat16), ids(8192), spec(8192, 768, dtype=jnp.bfloat16)
-    (entry,) = (e for e in report(gradient, *args, options=Options(target=H100)).applied if not e.incidental)
+    (entry,) = (e for e in report(gradient, *args, options=Options(target=H200)).applied if not e.incidental)
     assert "only the rows" in entry.reason
 
 
